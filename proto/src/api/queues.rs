@@ -1,0 +1,404 @@
+use std::{collections::BTreeMap, fmt::Display, str::FromStr};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Code, Name, Properties, Property, Result, Size, Span, Timestamp, headers};
+
+pub const LEASE_MAX: Span = Span::days(7);
+/// The longest that one request waits for a message or a receipt.
+pub const WAIT_MAX: Span = Span::secs(3600);
+
+/// The size limits of a gateway, which its agents apply too.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Limits {
+    pub message_bytes: Size,
+    pub batch_messages: usize,
+    pub batch_bytes: Size,
+    /// For a stored call, and for its response.
+    pub call_bytes: Size,
+}
+
+impl Limits {
+    pub const DEFAULT: Limits = Limits {
+        message_bytes: Size::mib(1),
+        batch_messages: 1000,
+        batch_bytes: Size::mib(16),
+        call_bytes: Size::mib(32),
+    };
+
+    /// Room for a full batch as JSON, in which escapes and base64 make bodies longer.
+    pub fn batch_request_bytes(&self) -> Size {
+        Size(self.batch_bytes.0.saturating_mul(2))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct QueueSettings {
+    /// How long a receiver holds a message, unless it asks otherwise.
+    pub lease: Span,
+    /// Deliveries before a message is moved to the poison queue.
+    pub max_attempts: u32,
+    /// The wait after the first failure. It doubles with each further one.
+    pub retry_delay: Span,
+    pub retry_delay_max: Span,
+    /// How long a handler or origin may answer 429, 502 or 503 before that costs attempts.
+    pub patience: Span,
+    #[serde(deserialize_with = "Span::or_never")]
+    pub ttl: Option<Span>,
+    pub on_expiry: OnExpiry,
+    /// How long an idempotency key is remembered.
+    pub dedup_window: Span,
+    /// The quota, shared with the poison queue, idempotency keys and receipts.
+    pub max_bytes: Size,
+    pub when_full: WhenFull,
+    pub keep: Keep,
+    /// Deletes the queue and its messages once nobody has used it for this long.
+    #[serde(deserialize_with = "Span::or_never")]
+    pub delete_after_idle: Option<Span>,
+}
+
+impl Default for QueueSettings {
+    fn default() -> Self {
+        QueueSettings {
+            lease: Span::secs(30),
+            max_attempts: 5,
+            retry_delay: Span::secs(1),
+            retry_delay_max: Span::secs(3600),
+            patience: Span::secs(3600),
+            ttl: None,
+            on_expiry: OnExpiry::Poison,
+            dedup_window: Span::days(7),
+            max_bytes: Size(10 << 30),
+            when_full: WhenFull::Refuse,
+            keep: Keep::All,
+            delete_after_idle: None,
+        }
+    }
+}
+
+impl QueueSettings {
+    pub fn check(&self) -> Result<()> {
+        let least = Span::millis(1);
+        self.lease.within("lease", least, LEASE_MAX)?;
+        self.ttl.map(|ttl| ttl.within("ttl", least, Span::MAX)).transpose()?;
+        self.delete_after_idle.map(|idle| idle.within("delete_after_idle", least, Span::MAX)).transpose()?;
+        for (field, value) in [("max_attempts", u64::from(self.max_attempts)), ("max_bytes", self.max_bytes.0)] {
+            if value == 0 {
+                return Err(Code::InvalidRequest.because(format!("{field}: must be at least 1")));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnExpiry {
+    Poison,
+    Drop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum WhenFull {
+    Refuse,
+    DropOldest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Keep {
+    All,
+    LatestPerKey,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Counts {
+    pub ready: u64,
+    pub leased: u64,
+    pub delayed: u64,
+    pub poison: u64,
+}
+
+impl Counts {
+    pub fn waiting(&self) -> u64 {
+        self.ready + self.leased + self.delayed
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Backlog {
+    pub counts: Counts,
+    /// What counts toward `max_bytes`.
+    pub bytes: u64,
+    /// In seconds.
+    pub oldest_age: Option<f64>,
+    /// Messages discarded by `when_full` or `on_expiry`.
+    pub dropped: u64,
+}
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct QueueInfo {
+    pub name: Name,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subscription: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    #[serde(flatten)]
+    pub settings: QueueSettings,
+    #[serde(flatten)]
+    pub backlog: Backlog,
+}
+
+#[derive(Clone, Debug, Serialize, ToSchema)]
+pub struct TopicInfo {
+    pub name: Name,
+    pub dedup_window: Span,
+    pub subscriptions: Vec<QueueInfo>,
+}
+
+/// A message to send.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewMessage {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub body: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub body_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schema(value_type = Object)]
+    pub properties: Properties,
+    /// Messages that share a key go to one holder at a time, in order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idempotency_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_attempts: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_delay: Option<Span>,
+}
+
+impl NewMessage {
+    /// Everything but the body, from the headers of a single send.
+    pub fn from_headers(headers: &HeaderMap) -> Result<NewMessage> {
+        fn parsed<T: FromStr<Err: Display>>(name: &HeaderName, value: &HeaderValue) -> Result<T> {
+            let refuse = |why: &dyn Display| Code::InvalidRequest.because(format!("the header {name}: {why}"));
+            std::str::from_utf8(value.as_bytes())
+                .map_err(|_| refuse(&"it is not UTF-8"))?
+                .parse()
+                .map_err(|why| refuse(&why))
+        }
+        let mut message = NewMessage::default();
+        for (name, value) in headers {
+            match name.as_str() {
+                "content-type" => message.content_type = Some(parsed(name, value)?),
+                "idempotency-key" => message.idempotency_key = Some(parsed(name, value)?),
+                "postern-key" => message.key = Some(parsed(name, value)?),
+                "postern-delay" => message.delay = Some(parsed(name, value)?),
+                "postern-ttl" => message.ttl = Some(parsed(name, value)?),
+                "postern-max-attempts" => message.max_attempts = Some(parsed(name, value)?),
+                "postern-retry-delay" => message.retry_delay = Some(parsed(name, value)?),
+                "postern-authorization" => {}
+                "traceparent" => {
+                    drop(message.properties.insert(name.to_string(), Property::Text(parsed(name, value)?)))
+                }
+                text if let Some(property) = text.strip_prefix(headers::PROPERTY_PREFIX) => {
+                    message.properties.insert(property.to_owned(), Property::Text(parsed(name, value)?));
+                }
+                _ if headers::is_reserved(name) => {
+                    return Err(
+                        Code::InvalidRequest.because(format!("the header {name} is not one that a message takes"))
+                    );
+                }
+                _ => {}
+            }
+        }
+        Ok(message)
+    }
+
+    pub fn with_body(mut self, body: &[u8]) -> NewMessage {
+        (self.body, self.body_base64) = text_or_base64(body);
+        self
+    }
+
+    pub fn take_body(&mut self) -> Result<Bytes> {
+        decode_body(self.body.take(), self.body_base64.take())
+    }
+}
+
+/// The `body` and `body_base64` fields for these bytes: the first if they are UTF-8.
+pub fn text_or_base64(body: &[u8]) -> (Option<String>, Option<String>) {
+    match std::str::from_utf8(body) {
+        Ok(text) => (Some(text.to_owned()), None),
+        Err(_) => (None, Some(BASE64_STANDARD.encode(body))),
+    }
+}
+
+pub fn decode_body(text: Option<String>, base64: Option<String>) -> Result<Bytes> {
+    match (text, base64) {
+        (Some(text), None) => Ok(text.into()),
+        (None, Some(base64)) => (BASE64_STANDARD.decode(base64).map(Bytes::from))
+            .map_err(|error| Code::InvalidRequest.because(format!("body_base64: {error}"))),
+        _ => Err(Code::InvalidRequest.because("give either body or body_base64")),
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Batch {
+    pub messages: Vec<NewMessage>,
+}
+
+impl Batch {
+    /// Gives each message that has no idempotency key one made from `key` and its place in the batch.
+    pub fn key_all(&mut self, key: &str) {
+        for (index, message) in self.messages.iter_mut().enumerate() {
+            message.idempotency_key.get_or_insert_with(|| format!("{key}#{index}"));
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sent {
+    pub id: String,
+    pub sequence: u64,
+    /// For a topic: how many subscriptions took the message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subscriptions: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub duplicate: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct BatchSent {
+    pub messages: Vec<Sent>,
+    /// For a topic: how many subscriptions took at least one message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subscriptions: Option<u32>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Receive {
+    /// 1 by default.
+    pub max: Option<usize>,
+    /// How long to wait for a first message.
+    pub wait: Span,
+    pub lease: Option<Span>,
+    /// Leases to acknowledge first.
+    pub ack: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum PoisonReason {
+    MaxAttempts,
+    Rejected,
+    Expired,
+}
+
+impl PoisonReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            PoisonReason::MaxAttempts => "max-attempts",
+            PoisonReason::Rejected => "rejected",
+            PoisonReason::Expired => "expired",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum MessageState {
+    Ready,
+    Delayed,
+    Leased,
+}
+
+/// A message received or browsed.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Message {
+    pub id: String,
+    pub sequence: u64,
+    /// Only on a received message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<String>,
+    /// Only on a browsed message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<MessageState>,
+    /// Deliveries so far, this one included.
+    pub attempt: u32,
+    pub enqueued_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<String>,
+    #[serde(default)]
+    #[schema(value_type = Object)]
+    pub properties: Properties,
+    /// Why the message is in a poison queue.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<PoisonReason>,
+    /// What its last failed attempt reported.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// For a stored call: its method, target and headers, with credentials masked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<super::StoredRequest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub body: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub body_base64: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Messages {
+    pub messages: Vec<Message>,
+    /// Those of the request's `ack` that were no longer held.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lost: Vec<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settle {
+    pub leases: Vec<String>,
+    /// For `renew`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Span>,
+    /// For `release`, in place of the retry delay.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Span>,
+    /// For `release` and `reject`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Settled {
+    /// Leases that were no longer held.
+    pub lost: Vec<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Redrive {
+    /// All messages if absent.
+    pub ids: Option<Vec<String>>,
+    /// For stored calls: headers to replace, such as a credential that has expired. `null` removes one.
+    pub headers: BTreeMap<String, Option<String>>,
+}

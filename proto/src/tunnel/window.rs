@@ -1,0 +1,70 @@
+//! How much a peer may send on one stream before this end has consumed it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Every stream starts with this much credit, so that a stalled stream never starves another.
+pub const INITIAL_WINDOW: usize = 64 << 10;
+/// Reached on any fast link. More than this doubles the latency of small calls beside a download on a short one.
+const FAST_LINK_WINDOW: usize = 256 << 10;
+/// Fills a gigabit link with 100 ms of round trip.
+const WINDOW_MAX: usize = 16 << 20;
+/// What all the streams of a tunnel may together add to their initial windows.
+pub const TUNNEL_GROWTH_MAX: usize = 32 << 20;
+
+pub struct Window {
+    size: usize,
+    /// What the peer may still send.
+    available: usize,
+    /// Consumed, and not yet given back as credit.
+    owed: usize,
+    lap_started: Option<Instant>,
+    lap_bytes: usize,
+}
+
+impl Window {
+    pub fn new() -> Window {
+        Window { size: INITIAL_WINDOW, available: INITIAL_WINDOW, owed: 0, lap_started: None, lap_bytes: 0 }
+    }
+
+    /// False if the peer sent more than it had credit for.
+    pub fn admit(&mut self, bytes: usize) -> bool {
+        self.available.checked_sub(bytes).map(|left| self.available = left).is_some()
+    }
+
+    /// Returns the credit to grant, once enough has built up to be worth a frame.
+    pub fn consume(&mut self, bytes: usize, round_trip: Duration, growth_left: &mut usize) -> Option<usize> {
+        self.owed += bytes;
+        if self.owed < self.size / 4 {
+            return None;
+        }
+        let owed = std::mem::take(&mut self.owed);
+        let credit = owed + self.grow(owed, round_trip, growth_left);
+        self.available += credit;
+        Some(credit)
+    }
+
+    /// Doubles the window when a whole one went by in about a round trip: then the window was the limit, not the link.
+    fn grow(&mut self, consumed: usize, round_trip: Duration, growth_left: &mut usize) -> usize {
+        let now = Instant::now();
+        let started = *self.lap_started.get_or_insert(now);
+        self.lap_bytes += consumed;
+        if self.lap_bytes < self.size {
+            return 0;
+        }
+        (self.lap_started, self.lap_bytes) = (Some(now), 0);
+        let slack = if self.size < FAST_LINK_WINDOW { Duration::from_millis(50) } else { Duration::ZERO };
+        if now - started > round_trip.mul_f32(1.6) + slack {
+            return 0;
+        }
+        let growth = self.size.min(WINDOW_MAX - self.size).min(*growth_left);
+        *growth_left -= growth;
+        self.size += growth;
+        growth
+    }
+
+    pub fn growth(&self) -> usize {
+        self.size - INITIAL_WINDOW
+    }
+}
