@@ -1,0 +1,52 @@
+//! Creating, describing and deleting queues, topics and subscriptions.
+
+use postern_proto::{
+    Name, Result,
+    api::{Patch, QueueInfo, TopicInfo},
+};
+
+use crate::{Address, Broker, Entity, Kind};
+
+impl Broker {
+    pub fn resolve(&self, name: &str) -> Result<Option<Entity>> {
+        self.command(|state, _| Ok(state.engine.resolve(name)))
+    }
+
+    pub fn entity(&self, at: Address) -> Result<Option<Entity>> {
+        self.command(|state, _| Ok(state.engine.entity(at)))
+    }
+
+    /// Up to `max` of the wanted queues and topics whose names come after `after`, in order.
+    pub fn entities(&self, after: &str, max: usize, wanted: impl FnMut(&Entity) -> bool) -> Result<Vec<Entity>> {
+        self.command(|state, _| Ok(state.engine.entities(after).filter(wanted).take(max).collect()))
+    }
+
+    /// Creates or updates a queue of kind `Queue` or `Calls`. Like the two below, it also says whether it is new.
+    pub async fn put_queue(&self, name: &Name, kind: Kind, patch: &Patch) -> Result<(Address, bool)> {
+        self.durably(|state, now| state.engine.put_queue(name, kind, patch, now)).await
+    }
+
+    pub async fn put_topic(&self, name: &Name, patch: &Patch) -> Result<(Address, bool)> {
+        self.durably(|state, _| state.engine.put_topic(name, patch)).await
+    }
+
+    pub async fn put_subscription(&self, topic: Address, name: &Name, patch: &Patch) -> Result<(Address, bool)> {
+        self.durably(|state, now| state.engine.put_subscription(topic, name, patch, now)).await
+    }
+
+    pub async fn delete(&self, at: Address) -> Result<()> {
+        self.durably(|state, now| {
+            state.engine.delete(at, now);
+            Ok(())
+        })
+        .await
+    }
+
+    pub fn queue_info(&self, at: Address) -> Result<QueueInfo> {
+        self.command(|state, now| state.engine.queue_info(at, now))
+    }
+
+    pub fn topic_info(&self, at: Address) -> Result<TopicInfo> {
+        self.command(|state, now| state.engine.topic_info(at, now))
+    }
+}

@@ -1,0 +1,125 @@
+//! Values that a family keeps on disk for a while and never in memory: idempotency keys and receipts.
+//!
+//! Each is stored with its time of expiry, and listed in an index by that time, along with its size.
+
+use bytes::{Buf, Bytes};
+use postern_proto::{Result, Span, Timestamp};
+
+use crate::{
+    Address, Broker, MessageId,
+    broker::{Shared, State, blocking},
+    store::{Durability, Store, StoreError, StoreResult, keys},
+};
+
+const EXPIRED_PER_COMMIT: usize = 4096;
+/// Expired records read as absent at once, so removing them can wait and be done in bulk.
+const SWEEP_DELAY: Span = Span::secs(1);
+
+pub struct Record {
+    pub(crate) name: Vec<u8>,
+    pub(crate) value: Bytes,
+    pub(crate) keep_for: Span,
+}
+
+fn receipt_name(id: MessageId) -> Vec<u8> {
+    [&b"c"[..], &id.0].concat()
+}
+
+impl Record {
+    /// What became of a message, for [`Broker::receipt`].
+    pub fn receipt(id: MessageId, value: Bytes, keep_for: Span) -> Record {
+        Record { name: receipt_name(id), value, keep_for }
+    }
+
+    /// What a record with a value this long counts toward the quota: its key twice, its times and its value.
+    pub(crate) fn quota_bytes(value_len: usize) -> u64 {
+        80 + value_len as u64
+    }
+}
+
+impl State {
+    /// A record that this replaces stays counted until it would have expired.
+    pub(crate) fn put_record(&mut self, family: u32, record: Record, now: Timestamp) {
+        let (key, bytes) = (keys::record(family, &record.name), Record::quota_bytes(record.value.len()));
+        let expires_at = now + record.keep_for;
+        self.pending.batch.insert(keys::expiry(expires_at, &key), Some(Bytes::copy_from_slice(&bytes.to_be_bytes())));
+        self.pending.batch.insert(key, Some([&expires_at.0.to_be_bytes()[..], &record.value].concat().into()));
+        self.pending.durability = Some(Durability::Synced);
+        self.engine.charge_records(family, bytes as i64);
+        self.sweep_by(expires_at + SWEEP_DELAY);
+    }
+
+    fn sweep_by(&mut self, at: Timestamp) {
+        self.next_record_expiry = Some(self.next_record_expiry.map_or(at, |next| next.min(at)));
+    }
+}
+
+fn read(store: &dyn Store, key: &[u8]) -> StoreResult<Option<(Timestamp, Bytes)>> {
+    let Some(mut value) = store.get(key)? else { return Ok(None) };
+    let expires_at = value.try_get_u64().map_err(|error| StoreError::unreadable("record", key, error))?;
+    Ok(Some((Timestamp(expires_at), value)))
+}
+
+impl Broker {
+    /// Reads what has been committed. [`Broker::flush`] first to be sure of seeing earlier changes.
+    pub async fn receipt(&self, at: Address, id: MessageId) -> Result<Option<Bytes>> {
+        Ok(self.records(at.family, vec![receipt_name(id)]).await?.pop().flatten())
+    }
+
+    pub(crate) async fn records(&self, family: u32, names: Vec<Vec<u8>>) -> Result<Vec<Option<Bytes>>> {
+        if names.is_empty() || !self.command(|state, _| Ok(state.engine.has_records(family)))? {
+            return Ok(vec![None; names.len()]);
+        }
+        let now = Timestamp::now();
+        let unexpired = move |store: &dyn Store, name: &[u8]| {
+            Ok(read(store, &keys::record(family, name))?
+                .filter(|(expires_at, _)| *expires_at > now)
+                .map(|(_, value)| value))
+        };
+        Ok(blocking(&self.0.store, move |store| names.iter().map(|name| unexpired(store, name)).collect()).await?)
+    }
+}
+
+/// Adds the removal of some expired records to the next commit, and returns the bytes that it frees.
+pub async fn expire(shared: &Shared, now: Timestamp) -> StoreResult<u64> {
+    if shared.state.lock().next_record_expiry.take_if(|next| *next <= now).is_none() {
+        return Ok(0);
+    }
+    let (expired, next) = blocking(&shared.store, move |store| {
+        let (mut expired, mut next) = (Vec::new(), None);
+        store.scan(&[keys::EXPIRY], &[], &mut |key, size| {
+            let (Some(at), Some(family), Some(size)) =
+                (keys::number(key, 1, 8), keys::number(key, 10, 4), keys::number(&size, 0, 8))
+            else {
+                return Err(StoreError::unreadable("expiry", key, "it is cut short"));
+            };
+            let at = Timestamp(at);
+            if at > now || expired.len() == EXPIRED_PER_COMMIT {
+                next = Some(at + SWEEP_DELAY);
+                return Ok(false);
+            }
+            let is_current = read(store, &key[9..])?.is_some_and(|(expires_at, _)| expires_at == at);
+            expired.push((key.to_vec(), family as u32, size, is_current));
+            Ok(true)
+        })?;
+        Ok((expired, next))
+    })
+    .await?;
+
+    let mut state = shared.state.lock();
+    // What waits for the next commit was not seen by the scan.
+    let unseen = state.pending.batch.range(vec![keys::EXPIRY]..).next().and_then(|(key, _)| keys::number(key, 1, 8));
+    next.into_iter().chain(unseen.map(|at| Timestamp(at) + SWEEP_DELAY)).for_each(|next| state.sweep_by(next));
+    let mut freed_bytes = 0;
+    for (key, family, size, is_current) in expired {
+        if is_current {
+            // A newer value in this same batch stands.
+            state.pending.batch.entry(key[9..].to_vec()).or_insert(None);
+        }
+        state.pending.batch.insert(key, None);
+        state.pending.durability = Some(Durability::Synced);
+        state.engine.charge_records(family, -(size as i64));
+        freed_bytes += size;
+    }
+    Ok(freed_bytes)
+}

@@ -1,0 +1,330 @@
+//! The messages of one queue, and the indexes over them. Policy is in `queue.rs`.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, BinaryHeap, hash_map},
+};
+
+use foldhash::HashMap;
+use postern_proto::{
+    Timestamp,
+    api::{Counts, MessageState},
+};
+
+use super::{
+    Lease, Take, View,
+    entry::{Entry, History, U48, flag},
+    lanes::Lanes,
+    page::{PAGE_LEN, Page},
+    sequence_set::SequenceSet,
+};
+
+/// How many of a key's messages are marked, and the newest that was. Packed: there may be millions.
+#[derive(Clone, Copy, Debug)]
+struct Marks {
+    count: u32,
+    newest: U48,
+}
+
+#[derive(Debug, Default)]
+pub struct Backlog {
+    pages: BTreeMap<u64, Page>,
+    histories: HashMap<u64, History>,
+    lanes: Lanes,
+    marks: HashMap<[u8; 8], Marks>,
+    /// Delayed because an attempt failed.
+    retrying: SequenceSet,
+    timers: BTreeSet<(Timestamp, u64)>,
+    pub last_sequence: u64,
+    /// Messages after this are not yet on disk, and so are not delivered.
+    pub last_committed: u64,
+    pub counts: Counts,
+    pub bytes: u64,
+    pub leased_bytes: u64,
+    /// Pages that the next commit must store.
+    pub changed: SequenceSet,
+    /// Pages in which only leases changed. Losing those means no more than an early redelivery, so they can wait.
+    pub leases_changed: SequenceSet,
+    /// Something happened that a waiting receiver may care about.
+    pub stirred: bool,
+}
+
+fn count_of(counts: &mut Counts, state: MessageState) -> &mut u64 {
+    match state {
+        MessageState::Ready => &mut counts.ready,
+        MessageState::Delayed => &mut counts.delayed,
+        MessageState::Leased => &mut counts.leased,
+    }
+}
+
+fn arm(timers: &mut BTreeSet<(Timestamp, u64)>, number: u64, page: &mut Page, at: Option<Timestamp>) {
+    let Some(at) = at.filter(|at| page.timer.is_none_or(|timer| *at < timer)) else { return };
+    if let Some(later) = page.timer.replace(at) {
+        timers.remove(&(later, number));
+    }
+    timers.insert((at, number));
+}
+
+impl Backlog {
+    pub fn get(&self, sequence: u64) -> Option<&Entry> {
+        self.pages.get(&(sequence / PAGE_LEN))?.get(sequence)
+    }
+
+    pub fn history(&self, sequence: u64) -> Option<&History> {
+        self.histories.get(&sequence)
+    }
+
+    /// Only for a message that is here, and about to be changed in a way that stores its page.
+    pub fn history_mut(&mut self, sequence: u64) -> &mut History {
+        self.histories.entry(sequence).or_default()
+    }
+
+    pub fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &Entry)> {
+        let entries = self.pages.range(first / PAGE_LEN..).flat_map(|(&number, page)| page.iter(number));
+        entries.skip_while(move |(sequence, _)| *sequence < first)
+    }
+
+    pub fn find_body(&self, body: u64) -> Option<(u64, &Entry)> {
+        let pages = self.pages.iter().filter(|(_, page)| page.may_hold_body(body));
+        pages.flat_map(|(&number, page)| page.iter(number)).find(|(_, entry)| entry.body.get() == body)
+    }
+
+    pub fn view(&self, sequence: u64, entry: &Entry) -> View {
+        view(sequence, entry, self.history(sequence))
+    }
+
+    pub fn held_by(&self, holder: u64) -> Vec<u64> {
+        self.histories.iter().filter(|(_, history)| history.holder == holder).map(|(&sequence, _)| sequence).collect()
+    }
+
+    pub fn has_candidate(&self) -> bool {
+        self.counts.ready > 0 && self.lanes.first_candidate().is_some_and(|first| first <= self.last_committed)
+    }
+
+    pub fn push(&mut self, entry: Entry, history: Option<History>) -> u64 {
+        let sequence = self.last_sequence + 1;
+        // The last page is stored even when empty, since it holds the sequence counter. Now it may go.
+        if sequence.is_multiple_of(PAGE_LEN) {
+            self.changed.insert(sequence / PAGE_LEN - 1);
+        }
+        self.changed.insert(sequence / PAGE_LEN);
+        self.restore(sequence, entry, history);
+        sequence
+    }
+
+    /// Adds a message that is already stored. They must come in order.
+    pub fn restore(&mut self, sequence: u64, entry: Entry, history: Option<History>) {
+        self.last_sequence = self.last_sequence.max(sequence);
+        let page = self.pages.entry(sequence / PAGE_LEN).or_default();
+        page.push(sequence, entry);
+        arm(&mut self.timers, sequence / PAGE_LEN, page, entry.next_event());
+        *count_of(&mut self.counts, entry.state) += 1;
+        self.bytes += entry.quota_bytes();
+        if entry.has(flag::MARKED) {
+            self.count_mark(sequence, entry.key);
+        }
+        match entry.state {
+            MessageState::Leased => {
+                self.leased_bytes += entry.quota_bytes();
+                self.lanes.leased(sequence, entry.key, history.as_ref().map_or(0, |history| history.holder));
+            }
+            // A delayed message with a key must be reached all the same, to hold back those behind it.
+            MessageState::Delayed if entry.key == 0 => {}
+            _ => self.lanes.offer(sequence),
+        }
+        if let Some(history) = history {
+            if entry.state == MessageState::Delayed && history.nonce != 0 {
+                self.retrying.insert(sequence);
+            }
+            self.histories.insert(sequence, history);
+        }
+    }
+
+    pub fn remove(&mut self, sequence: u64) -> Option<(Entry, Option<History>)> {
+        let number = sequence / PAGE_LEN;
+        let page = self.pages.get_mut(&number)?;
+        let entry = page.remove(sequence)?;
+        if page.is_empty()
+            && let Some(timer) = self.pages.remove(&number).and_then(|page| page.timer)
+        {
+            self.timers.remove(&(timer, number));
+        }
+        self.changed.insert(number);
+        self.stirred = true;
+        self.bytes -= entry.quota_bytes();
+        self.leave_state(sequence, &entry);
+        self.lanes.removed(sequence, entry.key, entry.state == MessageState::Leased);
+        if entry.has(flag::MARKED)
+            && let hash_map::Entry::Occupied(mut marks) = self.marks.entry(entry.key.to_le_bytes())
+        {
+            marks.get_mut().count -= 1;
+            if marks.get().count == 0 {
+                marks.remove();
+            }
+        }
+        let history = self.histories.remove(&sequence);
+        if self.pages.is_empty() && self.histories.capacity().max(self.marks.capacity()) > 16_384 {
+            (self.histories, self.marks) = Default::default();
+        }
+        Some((entry, history))
+    }
+
+    fn leave_state(&mut self, sequence: u64, entry: &Entry) {
+        *count_of(&mut self.counts, entry.state) -= 1;
+        match entry.state {
+            MessageState::Leased => self.leased_bytes -= entry.quota_bytes(),
+            MessageState::Delayed => self.retrying.remove(sequence),
+            MessageState::Ready => {}
+        }
+    }
+
+    /// Returns the entry as it was, and as it is.
+    fn set_state(&mut self, sequence: u64, state: MessageState, due: Timestamp, flags: u8) -> Option<(Entry, Entry)> {
+        let page = self.pages.get_mut(&(sequence / PAGE_LEN))?;
+        let entry = page.get_mut(sequence)?;
+        let before = *entry;
+        *entry = Entry { state, due: U48::new(due.0), flags: before.flags | flags, ..before };
+        let after = *entry;
+        arm(&mut self.timers, sequence / PAGE_LEN, page, after.next_event());
+        self.leave_state(sequence, &before);
+        *count_of(&mut self.counts, state) += 1;
+        if state == MessageState::Leased {
+            self.leased_bytes += after.quota_bytes();
+        }
+        Some((before, after))
+    }
+
+    /// Makes a message wait again: until `due` if given, else it is ready at once.
+    pub fn requeue(&mut self, sequence: u64, due: Option<Timestamp>, flags: u8) {
+        let state = if due.is_some() { MessageState::Delayed } else { MessageState::Ready };
+        let Some((before, _)) = self.set_state(sequence, state, due.unwrap_or_default(), flags) else { return };
+        if before.state == MessageState::Leased {
+            self.lanes.returned(sequence, before.key);
+            self.history_mut(sequence).holder = 0;
+        }
+        // The end of a delay needs no storing: it is worked out again from the time.
+        if before.state != MessageState::Delayed || due.is_some() {
+            self.changed.insert(sequence / PAGE_LEN);
+        }
+        if due.is_some() {
+            self.retrying.insert(sequence)
+        } else {
+            self.lanes.offer(sequence)
+        }
+        self.stirred = true;
+    }
+
+    /// Moves the end of a lease. One that ran out is taken up again, if its key is free.
+    pub fn extend(&mut self, sequence: u64, until: Timestamp, holder: u64) -> bool {
+        let Some(&entry) = self.get(sequence) else { return false };
+        if entry.state != MessageState::Leased {
+            if !self.lanes.reach(sequence, entry.key, true, holder, usize::MAX) {
+                return false;
+            }
+            self.lanes.leased(sequence, entry.key, holder);
+        }
+        self.set_state(sequence, MessageState::Leased, until, 0);
+        self.leases_changed.insert(sequence / PAGE_LEN);
+        true
+    }
+
+    /// Leases the oldest messages that may be had.
+    pub fn lease(&mut self, take: &Take, nonce: u64, until: Timestamp) -> Vec<View> {
+        let lasting = take.holder.as_ref();
+        let (holder, per_key_max) = lasting.map_or((nonce, usize::MAX), |holder| (holder.id, holder.per_key_max));
+        let first_retry = self.retrying.first().filter(|_| lasting.is_some_and(|holder| holder.in_order));
+        let last = first_retry.map_or(self.last_committed, |retry| self.last_committed.min(retry - 1));
+        let held_keys = lasting.into_iter().flat_map(|holder| &holder.keys);
+        let mut own: BinaryHeap<_> =
+            held_keys.filter_map(|&key| self.lanes.next_for(key, holder, per_key_max)).map(Reverse).collect();
+
+        let (mut leased, mut bytes) = (Vec::new(), 0);
+        while leased.len() < take.max && bytes < take.bytes_max && self.counts.ready > 0 {
+            let next_own = own.peek().map(|next| next.0);
+            let next = self.lanes.first_candidate().into_iter().chain(next_own).min();
+            let Some(sequence) = next.filter(|&sequence| sequence <= last) else { break };
+            if next_own == Some(sequence) {
+                own.pop();
+            }
+            let Some(&Entry { key, state, .. }) = self.get(sequence) else { break };
+            if state == MessageState::Leased
+                || !self.lanes.reach(sequence, key, state == MessageState::Ready, holder, per_key_max)
+            {
+                continue;
+            }
+            let Some((_, entry)) = self.set_state(sequence, MessageState::Leased, until, 0) else { break };
+            self.lanes.leased(sequence, key, holder);
+            own.extend(self.lanes.next_for(key, holder, per_key_max).map(Reverse));
+            let history = self.histories.entry(sequence).or_default();
+            history.attempts = history.attempts.saturating_add(1);
+            history.nonce = nonce;
+            history.holder = lasting.map_or(0, |holder| holder.id);
+            leased.push(view(sequence, &entry, Some(history)));
+            bytes += entry.size as usize;
+            // A lasting holder acts on a message at once, so its lease must be on disk before it is told.
+            if lasting.is_some() { &mut self.changed } else { &mut self.leases_changed }.insert(sequence / PAGE_LEN);
+            self.stirred = true;
+        }
+        leased
+    }
+
+    pub fn mark(&mut self, sequence: u64) {
+        let entry = self.pages.get_mut(&(sequence / PAGE_LEN)).and_then(|page| page.get_mut(sequence));
+        if let Some(entry) = entry.filter(|entry| !entry.has(flag::MARKED)) {
+            entry.flags |= flag::MARKED;
+            let key = entry.key;
+            self.count_mark(sequence, key);
+        }
+    }
+
+    fn count_mark(&mut self, sequence: u64, key: u64) {
+        let marks = self.marks.entry(key.to_le_bytes()).or_insert(Marks { count: 0, newest: U48::default() });
+        *marks = Marks { count: marks.count + 1, newest: U48::new(marks.newest.get().max(sequence)) };
+    }
+
+    /// The newest sequence number marked for a key, as long as any of its marked messages is here.
+    pub fn newest_marked(&self, key: u64) -> Option<u64> {
+        self.marks.get(&key.to_le_bytes()).map(|marks| marks.newest.get())
+    }
+
+    pub fn next_timer(&self) -> Option<Timestamp> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    /// The messages of one page whose time has come. The caller must change or remove each.
+    pub fn pop_due(&mut self, now: Timestamp) -> Option<Vec<u64>> {
+        self.next_timer().filter(|at| *at <= now)?;
+        let (_, number) = self.timers.pop_first()?;
+        let page = self.pages.get_mut(&number)?;
+        let events = || page.iter(number).filter_map(|(sequence, entry)| Some((sequence, entry.next_event()?)));
+        let due = events().filter(|(_, at)| *at <= now).map(|(sequence, _)| sequence).collect();
+        let next = events().map(|(_, at)| at).filter(|at| *at > now).min();
+        page.timer = None;
+        arm(&mut self.timers, number, page, next);
+        Some(due)
+    }
+
+    /// `None` if the page is to be deleted.
+    pub fn encode_page(&self, number: u64) -> Option<Vec<u8>> {
+        let empty = Page::default();
+        let page = self.pages.get(&number).or((number == self.last_sequence / PAGE_LEN).then_some(&empty))?;
+        Some(page.encode(number, self.last_sequence, |sequence| self.history(sequence)))
+    }
+}
+
+fn view(sequence: u64, entry: &Entry, history: Option<&History>) -> View {
+    View {
+        lease: Lease { sequence, nonce: history.map_or(0, |history| history.nonce) },
+        body: entry.body.get(),
+        slot: entry.slot,
+        key: entry.key,
+        size: entry.size,
+        state: entry.state,
+        attempts: history.map_or(0, |history| history.attempts),
+        enqueued_at: entry.enqueued_at.time(),
+        redriven: entry.has(flag::REDRIVEN),
+        reason: entry.reason,
+        error: history.and_then(|history| history.error.clone()),
+        amendment: history.and_then(|history| history.amendment.clone()),
+    }
+}

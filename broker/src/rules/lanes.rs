@@ -1,0 +1,101 @@
+//! Which message may be leased next, given that those with one key go to one holder at a time, in order.
+//!
+//! A message joins its key's lane only when a receiver reaches it. So a backlog in which every message has a key of its
+//! own costs lanes only for the few that are in progress.
+
+use foldhash::HashMap;
+
+use super::sequence_set::SequenceSet;
+
+#[derive(Debug, Default)]
+struct Lane {
+    /// Reached, and not leased.
+    waiting: SequenceSet,
+    leased: usize,
+    holder: u64,
+    /// One of the holder's came back. It gets no more until all have, or later ones would overtake.
+    halted: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Lanes {
+    /// Worth a look by any receiver. Every message that anyone could lease is here.
+    candidates: SequenceSet,
+    lanes: HashMap<u64, Lane>,
+}
+
+impl Lanes {
+    pub fn first_candidate(&self) -> Option<u64> {
+        self.candidates.first()
+    }
+
+    pub fn offer(&mut self, sequence: u64) {
+        self.candidates.insert(sequence);
+    }
+
+    /// The next message of a key that `holder` holds, if it may have more.
+    pub fn next_for(&self, key: u64, holder: u64, per_key_max: usize) -> Option<u64> {
+        self.lanes.get(&key).filter(|lane| lane.leased > 0 && lane.admits(holder, per_key_max))?.waiting.first()
+    }
+
+    /// Says whether `holder` may lease this message now. If not, it waits in its lane until its turn.
+    pub fn reach(&mut self, sequence: u64, key: u64, ready: bool, holder: u64, per_key_max: usize) -> bool {
+        self.candidates.remove(sequence);
+        if key == 0 {
+            return ready;
+        }
+        let lane = self.lanes.entry(key).or_default();
+        let may =
+            ready && lane.admits(holder, per_key_max) && lane.waiting.first().is_none_or(|first| sequence <= first);
+        if !may {
+            lane.waiting.insert(sequence);
+        }
+        may
+    }
+
+    pub fn leased(&mut self, sequence: u64, key: u64, holder: u64) {
+        if key != 0 {
+            let lane = self.lanes.entry(key).or_default();
+            lane.waiting.remove(sequence);
+            lane.leased += 1;
+            lane.holder = holder;
+        }
+    }
+
+    /// A leased message is waiting again.
+    pub fn returned(&mut self, sequence: u64, key: u64) {
+        if let Some(lane) = self.lanes.get_mut(&key) {
+            lane.waiting.insert(sequence);
+            lane.leased -= 1;
+            lane.halted = true;
+            self.reopen(key);
+        }
+    }
+
+    pub fn removed(&mut self, sequence: u64, key: u64, was_leased: bool) {
+        if !was_leased {
+            self.candidates.remove(sequence);
+        }
+        if let Some(lane) = self.lanes.get_mut(&key) {
+            lane.waiting.remove(sequence);
+            lane.leased -= usize::from(was_leased);
+            self.reopen(key);
+        }
+    }
+
+    /// Once nobody holds a key, its next message is anyone's.
+    fn reopen(&mut self, key: u64) {
+        let Some(lane) = self.lanes.get_mut(&key).filter(|lane| lane.leased == 0) else { return };
+        lane.halted = false;
+        match lane.waiting.first() {
+            Some(next) => self.candidates.insert(next),
+            None => drop(self.lanes.remove(&key)),
+        }
+    }
+}
+
+impl Lane {
+    fn admits(&self, holder: u64, per_key_max: usize) -> bool {
+        self.leased == 0 || (self.holder == holder && !self.halted && self.leased < per_key_max)
+    }
+}

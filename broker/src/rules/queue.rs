@@ -1,0 +1,410 @@
+//! What happens to a queue's messages: leases, retries, expiry, poison, redrive and quota.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use postern_proto::{
+    Code, Name, Result, Span, Timestamp,
+    api::{self, Keep, MessageState, OnExpiry, PoisonReason, QueueSettings, WhenFull},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Fate, Lease, Notice, SendOptions, Settlement, Take, View,
+    backlog::Backlog,
+    bodies::Bodies,
+    entry::{Entry, History, U48, flag},
+};
+use crate::filter::Filter;
+
+/// A site that is booting should be tried again soon after it is up, however long that took.
+const BUSY_DELAY_MAX: Span = Span::secs(30);
+/// The longest `Retry-After` that is honoured, unless the queue's own back-off goes further.
+const RETRY_AFTER_MAX: Span = Span::secs(3600);
+const LATE_ACKS_MAX: usize = 10_000;
+const NOTICES_MAX: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QueueDefinition {
+    pub name: Name,
+    pub subscription: Option<Name>,
+    pub filter: Option<String>,
+    pub settings: QueueSettings,
+}
+
+#[derive(Debug)]
+pub struct Queue {
+    pub definition: QueueDefinition,
+    pub filter: Option<Filter>,
+    /// Its own messages, then its poison queue's.
+    pub sides: [Backlog; 2],
+    pub dropped: u64,
+    pub dropped_changed: bool,
+    pub last_used: Timestamp,
+    /// When the engine will next look at it.
+    pub timer: Option<Timestamp>,
+    /// Messages poisoned when their last lease ran out: a late ack still counts. Old sequence to new, and the nonce.
+    late: BTreeMap<u64, Lease>,
+}
+
+impl Queue {
+    pub fn new(definition: QueueDefinition, filter: Option<Filter>, now: Timestamp) -> Queue {
+        let (sides, late) = Default::default();
+        Queue { definition, filter, sides, dropped: 0, dropped_changed: false, last_used: now, timer: None, late }
+    }
+
+    pub fn side(&self, poison: bool) -> &Backlog {
+        &self.sides[usize::from(poison)]
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.sides[0].bytes + self.sides[1].bytes
+    }
+
+    pub fn idle_deadline(&self) -> Option<Timestamp> {
+        self.definition.settings.delete_after_idle.map(|idle| self.last_used + idle)
+    }
+
+    pub fn next_timer(&self) -> Option<Timestamp> {
+        self.sides.iter().filter_map(Backlog::next_timer).chain(self.idle_deadline()).min()
+    }
+
+    /// Refuses `added` more bytes if they would pass the quota even after dropping all that may be dropped.
+    pub fn check_room(&self, added: u64, record_bytes: u64) -> Result<()> {
+        let QueueDefinition { name, settings, .. } = &self.definition;
+        let own = &self.sides[0];
+        let droppable = if settings.when_full == WhenFull::DropOldest { own.bytes - own.leased_bytes } else { 0 };
+        if self.bytes() - droppable + record_bytes + added > settings.max_bytes.0 {
+            return Err(Code::QueueFull.because(format!("{name} is full: its max_bytes is {}", settings.max_bytes)));
+        }
+        Ok(())
+    }
+
+    pub fn backlog(&self, poison: bool, record_bytes: u64, now: Timestamp) -> api::Backlog {
+        let side = self.side(poison);
+        let oldest = side.iter_from(0).next().map(|(_, entry)| now - entry.enqueued_at.time());
+        api::Backlog {
+            counts: api::Counts { poison: if poison { 0 } else { self.sides[1].counts.waiting() }, ..side.counts },
+            bytes: self.bytes() + record_bytes,
+            oldest_age: oldest.map(|age| age.duration().as_secs_f64()),
+            dropped: self.dropped,
+        }
+    }
+}
+
+/// A queue or its poison queue, at one moment, with all that a change to it touches.
+pub struct OpenQueue<'a> {
+    pub queue: &'a mut Queue,
+    pub poison: bool,
+    pub family: u32,
+    pub holds_calls: bool,
+    pub bodies: &'a mut Bodies,
+    pub notices: &'a mut Vec<Notice>,
+    pub now: Timestamp,
+}
+
+impl OpenQueue<'_> {
+    pub fn backlog(&mut self) -> &mut Backlog {
+        &mut self.queue.sides[usize::from(self.poison)]
+    }
+
+    fn settings(&self) -> &QueueSettings {
+        &self.queue.definition.settings
+    }
+
+    fn expiry(&self, ttl: Option<Span>) -> U48 {
+        U48::new(ttl.or(self.settings().ttl).map_or(0, |ttl| (self.now + ttl).0))
+    }
+
+    /// Drops the oldest messages until `added` bytes fit. [`Queue::check_room`] has said that they can.
+    pub fn make_room(&mut self, added: u64) {
+        let mut from = 0;
+        while self.queue.bytes() + added > self.settings().max_bytes.0 {
+            let oldest = self.queue.sides[0].iter_from(from).find(|(_, entry)| entry.state != MessageState::Leased);
+            let Some((sequence, _)) = oldest else { return };
+            self.drop_counted(sequence);
+            from = sequence;
+        }
+    }
+
+    pub fn push(&mut self, (body, slot): (u64, u8), size: u32, key: u64, options: &SendOptions) -> u64 {
+        let due = options.delay.filter(|delay| *delay > Span::ZERO).map(|delay| self.now + delay);
+        let entry = Entry {
+            key,
+            size,
+            body: U48::new(body),
+            slot,
+            enqueued_at: U48::new(self.now.0),
+            due: U48::new(due.unwrap_or_default().0),
+            expires_at: if self.poison { U48::default() } else { self.expiry(options.ttl) },
+            state: if due.is_some() { MessageState::Delayed } else { MessageState::Ready },
+            reason: None,
+            flags: 0,
+        };
+        self.bodies.hold(&entry);
+        let sequence = self.backlog().push(entry, History::fresh(options.max_attempts, options.retry_delay, None));
+        if self.keeps_latest() && key != 0 {
+            self.supersede(sequence, key);
+        }
+        sequence
+    }
+
+    fn keeps_latest(&self) -> bool {
+        !self.poison && self.settings().keep == Keep::LatestPerKey
+    }
+
+    /// Makes this the latest of its key. An older one that is leased stays until its holder is done with it.
+    fn supersede(&mut self, sequence: u64, key: u64) {
+        let own = &self.queue.sides[0];
+        let waiting = |older: &u64| own.get(*older).is_some_and(|entry| entry.state != MessageState::Leased);
+        if let Some(older) = own.newest_marked(key).filter(|older| *older < sequence).filter(waiting) {
+            self.discard(false, older);
+        }
+        self.queue.sides[0].mark(sequence);
+    }
+
+    /// Brings the messages that are already here under `keep = "latest-per-key"`.
+    pub fn apply_keep(&mut self) {
+        if self.keeps_latest() {
+            let keyed =
+                self.queue.sides[0].iter_from(0).filter(|(_, entry)| entry.key != 0 && !entry.has(flag::REDRIVEN));
+            for (sequence, key) in keyed.map(|(sequence, entry)| (sequence, entry.key)).collect::<Vec<_>>() {
+                self.supersede(sequence, key);
+            }
+        }
+    }
+
+    fn discard(&mut self, poison: bool, sequence: u64) {
+        if let Some((entry, _)) = self.queue.sides[usize::from(poison)].remove(sequence) {
+            self.bodies.release(&entry, self.now);
+        }
+    }
+
+    fn drop_counted(&mut self, sequence: u64) {
+        self.discard(false, sequence);
+        self.queue.dropped += 1;
+        self.queue.dropped_changed = true;
+    }
+
+    /// Returns its sequence number in the poison queue.
+    fn move_to_poison(&mut self, sequence: u64, reason: PoisonReason) -> Option<u64> {
+        let (entry, history) = self.queue.sides[0].remove(sequence)?;
+        if self.notices.len() < NOTICES_MAX {
+            let (queue, error) =
+                (self.queue.definition.name.clone(), history.as_ref().and_then(|past| past.error.clone()));
+            self.notices.push(Notice { queue, family: self.family, body: entry.body.get(), reason, error });
+        }
+        let (state, never) = (MessageState::Ready, U48::default());
+        let entry = Entry { state, due: never, expires_at: never, reason: Some(reason), flags: 0, ..entry };
+        Some(self.queue.sides[1].push(entry, history))
+    }
+
+    pub fn take(&mut self, take: &Take, nonce: u64) -> Vec<View> {
+        let until = self.now + take.lease.unwrap_or(self.settings().lease);
+        let Some(holder) = take.holder.as_ref().filter(|holder| holder.resume) else {
+            return self.backlog().lease(take, nonce, until);
+        };
+        let held = self.backlog().held_by(holder.id);
+        for &sequence in &held {
+            self.refund(sequence, flag::DISPATCHED);
+        }
+        self.backlog().lease(&Take { max: take.max.max(held.len()), ..take.clone() }, nonce, until)
+    }
+
+    pub fn settle(&mut self, lease: Lease, settlement: &Settlement) -> Fate {
+        let Lease { sequence, nonce } = lease;
+        let backlog = self.queue.side(self.poison);
+        let Some(&entry) = backlog.get(sequence).filter(|_| sequence <= backlog.last_committed) else {
+            return if *settlement == Settlement::Ack { self.ack_late(lease) } else { Fate::Lost };
+        };
+        // A greater nonce is a lease that was granted, and had not been stored when the process stopped.
+        let known = backlog.history(sequence).map_or(0, |history| history.nonce);
+        if nonce < known || nonce == 0 {
+            return Fate::Lost;
+        }
+        if *settlement == Settlement::Ack {
+            self.discard(self.poison, sequence);
+            return Fate::Removed;
+        }
+        let history = self.backlog().history_mut(sequence);
+        if nonce > known {
+            (history.nonce, history.attempts) = (nonce, history.attempts.saturating_add(1));
+        }
+        if let Settlement::Renew(span) = settlement {
+            let until = self.now + span.unwrap_or(self.settings().lease);
+            return if self.backlog().extend(sequence, until, nonce) { Fate::Held } else { Fate::Lost };
+        }
+        // Nonces are even, so this ends the lease and no other.
+        history.nonce = nonce + 1;
+        if let Settlement::Release { error, .. } | Settlement::Busy { error, .. } | Settlement::Reject { error } =
+            settlement
+        {
+            history.error = error.clone().or(history.error.take());
+        }
+        match *settlement {
+            Settlement::Release { delay, retry_after, .. } => self.fail(sequence, delay, retry_after),
+            Settlement::Busy { retry_after, .. } => self.wait_patiently(sequence, retry_after),
+            Settlement::Reject { .. } if self.poison => self.fail(sequence, None, Span::ZERO),
+            Settlement::Reject { .. } => {
+                self.backlog().requeue(sequence, None, 0);
+                self.move_to_poison(sequence, PoisonReason::Rejected);
+                Fate::Poisoned
+            }
+            // If the lease had run out, its attempt was dealt with then.
+            _ if entry.state != MessageState::Leased => Fate::Requeued,
+            _ => self.refund(sequence, 0),
+        }
+    }
+
+    fn ack_late(&mut self, lease: Lease) -> Fate {
+        let late =
+            self.queue.late.get(&lease.sequence).copied().filter(|late| !self.poison && late.nonce == lease.nonce);
+        let untouched =
+            |late: &Lease| self.queue.sides[1].history(late.sequence).is_some_and(|past| past.nonce == late.nonce);
+        let Some(late) = late.filter(untouched) else { return Fate::Lost };
+        self.discard(true, late.sequence);
+        Fate::Removed
+    }
+
+    fn refund(&mut self, sequence: u64, flags: u8) -> Fate {
+        let history = self.backlog().history_mut(sequence);
+        history.attempts = history.attempts.saturating_sub(1);
+        self.requeue(sequence, Span::ZERO, flags)
+    }
+
+    fn wait_patiently(&mut self, sequence: u64, retry_after: Span) -> Fate {
+        let (now, patience) = (self.now, self.settings().patience);
+        let history = self.backlog().history_mut(sequence);
+        if history.waits == 0 {
+            history.waiting_since = now;
+        }
+        if now - history.waiting_since >= patience {
+            return self.fail(sequence, None, retry_after);
+        }
+        history.waits = history.waits.saturating_add(1);
+        history.attempts = history.attempts.saturating_sub(1);
+        let waits = history.waits;
+        // Free retries need a floor, or a queue with no retry delay would hammer the origin.
+        let delay =
+            self.back_off(sequence, waits).clamp(Span::millis(50), BUSY_DELAY_MAX).max(self.honoured(retry_after));
+        self.requeue(sequence, delay, flag::DISPATCHED)
+    }
+
+    fn fail(&mut self, sequence: u64, delay: Option<Span>, retry_after: Span) -> Fate {
+        let History { attempts, max_attempts, nonce, .. } = *self.backlog().history_mut(sequence);
+        if self.poison || attempts < max_attempts.unwrap_or(self.settings().max_attempts) {
+            let delay = delay.unwrap_or_else(|| self.back_off(sequence, attempts).max(self.honoured(retry_after)));
+            return self.requeue(sequence, delay, 0);
+        }
+        // Going through the waiting state halts its lane, so that nothing sent ahead is overtaken.
+        self.backlog().requeue(sequence, None, 0);
+        if let Some(moved_to) = self.move_to_poison(sequence, PoisonReason::MaxAttempts)
+            && nonce.is_multiple_of(2)
+        {
+            self.queue.late.insert(sequence, Lease { sequence: moved_to, nonce });
+            if self.queue.late.len() > LATE_ACKS_MAX {
+                self.queue.late.pop_first();
+            }
+        }
+        Fate::Poisoned
+    }
+
+    fn requeue(&mut self, sequence: u64, delay: Span, flags: u8) -> Fate {
+        let due = (delay > Span::ZERO).then(|| self.now + delay);
+        self.backlog().requeue(sequence, due, flags);
+        let own = &self.queue.sides[0];
+        let superseded = |entry: &Entry| entry.has(flag::MARKED) && own.newest_marked(entry.key) > Some(sequence);
+        if self.keeps_latest() && own.get(sequence).is_some_and(superseded) {
+            self.discard(false, sequence);
+            return Fate::Removed;
+        }
+        Fate::Requeued
+    }
+
+    /// Doubles with each failure, plus up to a quarter, so that messages that failed together do not return together.
+    fn back_off(&self, sequence: u64, failures: u32) -> Span {
+        let own = self.queue.side(self.poison).history(sequence).and_then(|history| history.retry_delay);
+        let first = own.unwrap_or(self.settings().retry_delay);
+        let doubled = first.as_millis().saturating_mul(1 << failures.saturating_sub(1).min(40));
+        let jitter = fastrand::Rng::with_seed(sequence ^ self.now.0).u64(..=doubled / 4);
+        Span::millis(doubled.saturating_add(jitter)).min(self.settings().retry_delay_max.max(first))
+    }
+
+    fn honoured(&self, retry_after: Span) -> Span {
+        retry_after.min(self.settings().retry_delay_max.max(RETRY_AFTER_MAX))
+    }
+
+    /// Applies whatever has fallen due: ends of delays, leases and lives.
+    pub fn advance(&mut self) {
+        let opened = self.poison;
+        for poison in [false, true] {
+            self.poison = poison;
+            let now = self.now;
+            while let Some(due) = self.backlog().pop_due(now) {
+                due.into_iter().for_each(|sequence| self.fall_due(sequence));
+            }
+        }
+        self.poison = opened;
+    }
+
+    fn fall_due(&mut self, sequence: u64) {
+        let Some(&entry) = self.backlog().get(sequence) else { return };
+        if entry.state == MessageState::Leased {
+            let history = self.backlog().history_mut(sequence);
+            if history.holder != 0 {
+                self.refund(sequence, flag::DISPATCHED);
+            } else {
+                history.error.get_or_insert_with(|| Arc::from("the lease ran out"));
+                self.fail(sequence, Some(Span::ZERO), Span::ZERO);
+            }
+        } else if !entry.has_expired(self.now) {
+            self.backlog().requeue(sequence, None, 0);
+        } else if self.settings().on_expiry == OnExpiry::Drop {
+            self.drop_counted(sequence);
+        } else {
+            self.move_to_poison(sequence, PoisonReason::Expired);
+        }
+    }
+
+    /// Removes up to `max` of the messages numbered `last` or lower, and says how many.
+    pub fn purge(&mut self, last: u64, max: usize) -> usize {
+        let poison = self.poison;
+        let all = self.backlog().iter_from(0).map(|(sequence, _)| sequence);
+        let doomed: Vec<u64> = all.take_while(|sequence| *sequence <= last).take(max).collect();
+        doomed.iter().for_each(|&sequence| self.discard(poison, sequence));
+        doomed.len()
+    }
+
+    /// Moves up to `max` poisoned messages, numbered `last` or lower, to the back of the queue. Says how many.
+    pub fn redrive(&mut self, only: Option<&HashSet<u64>>, last: u64, max: usize, amendment: Option<&Bytes>) -> usize {
+        let poisoned = self.queue.sides[1].iter_from(0).take_while(|(sequence, _)| *sequence <= last);
+        let wanted = poisoned.filter(|(_, entry)| only.is_none_or(|bodies| bodies.contains(&entry.body.get())));
+        let chosen: Vec<u64> = wanted.map(|(sequence, _)| sequence).take(max).collect();
+        for &sequence in &chosen {
+            let Some((entry, history)) = self.queue.sides[1].remove(sequence) else { continue };
+            let History { max_attempts, retry_delay, amendment: earlier, .. } = history.unwrap_or_default();
+            // A stored call's caller has had its 202, so later writes wait for it again.
+            let flags = flag::REDRIVEN | if self.holds_calls { flag::MARKED | flag::DISPATCHED } else { 0 };
+            let (state, due, expires_at) = (MessageState::Ready, U48::default(), self.expiry(None));
+            let entry = Entry { state, due, expires_at, reason: None, flags, ..entry };
+            self.queue.sides[0].push(entry, History::fresh(max_attempts, retry_delay, amendment.cloned().or(earlier)));
+        }
+        chosen.len()
+    }
+
+    /// Removes a message that has never been handed to anyone.
+    pub fn cancel(&mut self, body: u64) -> Result<()> {
+        let own = &self.queue.sides[0];
+        let untouched = |(sequence, entry): &(u64, &Entry)| {
+            !entry.has(flag::DISPATCHED) && own.history(*sequence).is_none_or(|history| history.attempts == 0)
+        };
+        let (sequence, _) = (own.find_body(body).filter(untouched)).ok_or_else(|| {
+            Code::Conflict.because("it has been dispatched or has finished, so it cannot be cancelled")
+        })?;
+        self.discard(false, sequence);
+        Ok(())
+    }
+}
