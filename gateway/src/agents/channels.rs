@@ -1,0 +1,72 @@
+//! Joins a site's channels to the gateway's. To the hub, the whole site is one listener.
+
+use std::sync::Arc;
+
+use postern_broker::channels::{Channels, Listener, NAME_BYTES_MAX, Packet};
+use postern_proto::{
+    Action, Code, Result, Rights,
+    tunnel::{
+        Receiver, Sender,
+        packets::{PacketReader, PacketWriter},
+    },
+};
+
+use super::Link;
+use crate::gateway::Gateway;
+
+pub async fn serve(gateway: Arc<Gateway>, link: Arc<Link>, sender: Sender, receiver: Receiver) {
+    let reader = PacketReader::new(receiver, gateway.limits.message_bytes.bytes() + 2 * NAME_BYTES_MAX);
+    let mut writer = PacketWriter::new(sender);
+    if let Err(problem) = carry(&gateway.channels, &link.principal.rights, reader, &mut writer).await {
+        writer.into_sender().reset(&problem);
+    }
+}
+
+async fn carry(
+    channels: &Channels,
+    rights: &Rights,
+    mut reader: PacketReader,
+    writer: &mut PacketWriter,
+) -> Result<()> {
+    let mut listener = channels.link();
+    let (mut handled, mut confirmed) = (0, 0);
+    loop {
+        if writer.queued_bytes() == 0 && std::mem::replace(&mut confirmed, handled) != handled {
+            writer.push(&Packet::Confirmed(handled));
+        }
+        let is_writing = writer.queued_bytes() > 0;
+        tokio::select! {
+            flushed = writer.flush(), if is_writing => flushed?,
+            // What the site has no room for waits in the hub, which cuts it off if that grows too long.
+            heard = listener.heard(), if !is_writing => {
+                let heard = heard.map_err(|why| Code::Overloaded.because(why))?;
+                heard.into_iter().for_each(|heard| writer.push(&Packet::Broadcast(heard.broadcast)));
+            }
+            packet = reader.next() => {
+                let Some(first) = packet? else { return Ok(()) };
+                for packet in reader.with_buffered(first) {
+                    handle(channels, rights, &mut listener, packet?)?;
+                    handled += 1;
+                }
+            }
+        }
+    }
+}
+
+/// The agent refuses what the token does not allow, so here that is just dropped.
+fn handle(channels: &Channels, rights: &Rights, listener: &mut Listener, packet: Packet) -> Result<()> {
+    let may_send = |channel: &[u8]| rights.allow_channel(Action::Send, channel);
+    match packet {
+        Packet::Broadcast(_) if !rights.has_any(Action::Send) => {}
+        Packet::Broadcast(broadcast) if broadcast.channel.is_empty() => {
+            channels.cut_off_where(may_send, Some(listener))
+        }
+        Packet::Broadcast(broadcast) if may_send(&broadcast.channel) => _ = channels.publish(broadcast, Some(listener)),
+        Packet::Subscribe(interest) if rights.allow_channel(Action::Receive, &interest.widened()) => {
+            listener.subscribe(&interest)?
+        }
+        Packet::Unsubscribe(interest) => listener.unsubscribe(&interest),
+        _ => {}
+    }
+    Ok(())
+}

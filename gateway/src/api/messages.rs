@@ -1,0 +1,200 @@
+//! Sending, receiving and settling.
+
+use std::sync::Arc;
+
+use axum::extract::Request;
+use http::StatusCode;
+use postern_broker::{Address, Entity, Fate, Kind, Outgoing, Settlement, Settling, Stored, Take};
+use postern_proto::{
+    Action, Code, Name, Result, Span,
+    api::{self, Batch, BatchSent, LEASE_MAX, Messages, NewMessage, Receive, Sent, Settle, Settled, WAIT_MAX},
+    headers, one_line,
+};
+
+use super::{
+    access,
+    extract::{Caller, Json, Path, Reply, State, body_of, ok, reply},
+    queues::show,
+};
+use crate::{auth::Principal, gateway::Gateway};
+
+const ERROR_BYTES_MAX: usize = 1024;
+
+fn fillable(queue: Entity) -> Result<Address> {
+    match queue.kind {
+        Kind::Calls => Err(Code::Forbidden.because("stored calls are made only by calling their service")),
+        Kind::Subscription if !queue.address.poison => {
+            Err(Code::Forbidden
+                .because(format!("a subscription is filled only through its topic, {}", queue.family_name)))
+        }
+        _ => Ok(queue.address),
+    }
+}
+
+fn sent(to: Address, Stored { id, sequence, subscriptions, duplicate }: Stored) -> Sent {
+    Sent { id: id.to_string(), sequence, subscriptions: (to.queue == 0).then_some(subscriptions), duplicate }
+}
+
+async fn store_one(gateway: &Gateway, caller: &Principal, to: Address, request: Request) -> Reply {
+    let new = NewMessage::from_headers(request.headers())?;
+    let (body, _reservation) = body_of(gateway, request, gateway.limits.message_bytes).await?;
+    let stored = gateway.broker.send_one(to, Outgoing::new(new, body, &caller.identity, &gateway.limits)?).await?;
+    reply(StatusCode::CREATED, &sent(to, stored))
+}
+
+async fn store_batch(gateway: &Gateway, caller: &Principal, to: Address, request: Request) -> Reply {
+    let key =
+        request.headers().get(headers::IDEMPOTENCY_KEY).map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());
+    let (body, _reservation) = body_of(gateway, request, gateway.limits.batch_request_bytes()).await?;
+    let mut batch: Batch = api::from_json(&body)?;
+    drop(body);
+    if let Some(key) = key {
+        batch.key_all(&key);
+    }
+    let (stored, queues) =
+        gateway.broker.send(to, Outgoing::batch(batch.messages, &caller.identity, &gateway.limits)?).await?;
+    let messages = stored.into_iter().map(|stored| sent(to, stored)).collect();
+    reply(StatusCode::CREATED, &BatchSent { messages, subscriptions: (to.queue == 0).then_some(queues) })
+}
+
+/// Send the request's body as one message
+///
+/// Its options are the headers Content-Type, Idempotency-Key, Postern-Key, Postern-Delay, Postern-TTL,
+/// Postern-Max-Attempts, Postern-Retry-Delay and Postern-Property-NAME.
+#[utoipa::path(post, path = "/v1/queues/{queue}/messages", params(("queue" = String, Path)), request_body(content(("*/*"))),
+    responses((status = 201, body = Sent)))]
+pub async fn send_message(gateway: State, Caller(caller): Caller, Path(name): Path<Name>, request: Request) -> Reply {
+    store_one(&gateway, &caller, fillable(access::queue(&gateway, &caller, &name, &[Action::Send])?)?, request).await
+}
+
+/// Send several messages: all or none
+#[utoipa::path(post, path = "/v1/queues/{queue}/batch", params(("queue" = String, Path)), request_body = Batch,
+    responses((status = 201, body = BatchSent)))]
+pub async fn send_batch(gateway: State, Caller(caller): Caller, Path(name): Path<Name>, request: Request) -> Reply {
+    store_batch(&gateway, &caller, fillable(access::queue(&gateway, &caller, &name, &[Action::Send])?)?, request).await
+}
+
+/// Publish the request's body to every matching subscription, with the same headers as a send
+#[utoipa::path(post, path = "/v1/topics/{topic}/messages", params(("topic" = String, Path)), request_body(content(("*/*"))),
+    responses((status = 201, body = Sent)))]
+pub async fn publish_message(
+    gateway: State,
+    Caller(caller): Caller,
+    Path(name): Path<Name>,
+    request: Request,
+) -> Reply {
+    store_one(&gateway, &caller, access::topic(&gateway, &caller, &name, &[Action::Send])?.address, request).await
+}
+
+/// Publish several messages: all or none
+#[utoipa::path(post, path = "/v1/topics/{topic}/batch", params(("topic" = String, Path)), request_body = Batch,
+    responses((status = 201, body = BatchSent)))]
+pub async fn publish_batch(gateway: State, Caller(caller): Caller, Path(name): Path<Name>, request: Request) -> Reply {
+    store_batch(&gateway, &caller, access::topic(&gateway, &caller, &name, &[Action::Send])?.address, request).await
+}
+
+fn checked_lease(lease: Option<Span>) -> Result<Option<Span>> {
+    lease.map(|lease| lease.within("lease", Span::millis(1), LEASE_MAX)).transpose()
+}
+
+/// Returns the tokens whose leases were no longer held.
+async fn settle_tokens(
+    gateway: &Gateway,
+    at: Address,
+    tokens: Vec<String>,
+    settlement: Settlement,
+) -> Result<Vec<String>> {
+    if tokens.is_empty() {
+        return Ok(tokens);
+    }
+    let all =
+        gateway.broker.leases(at, &tokens).into_iter().map(|lease| Settling::new(lease, settlement.clone())).collect();
+    let fates = gateway.broker.settle(at, all).await?;
+    Ok(tokens.into_iter().zip(fates).filter(|(_, fate)| *fate == Fate::Lost).map(|(token, _)| token).collect())
+}
+
+/// Lease messages, after acknowledging earlier ones
+#[utoipa::path(post, path = "/v1/queues/{queue}/receive", params(("queue" = String, Path)), request_body = Option<Receive>,
+    responses((status = 200, body = Messages)))]
+pub async fn receive(
+    gateway: State,
+    Caller(caller): Caller,
+    Path(name): Path<Name>,
+    Json(asked): Json<Receive>,
+) -> Reply {
+    let queue = access::queue(&gateway, &caller, &name, &[Action::Receive])?;
+    let (limits, max) = (&gateway.limits, asked.max.unwrap_or(1));
+    if !(1..=limits.batch_messages).contains(&max) {
+        return Err(Code::InvalidRequest.because(format!("max: must be from 1 to {}", limits.batch_messages)).into());
+    }
+    let wait = asked.wait.within("wait", Span::ZERO, WAIT_MAX)?.duration();
+    let take = Take { max, bytes_max: limits.batch_bytes.bytes(), lease: checked_lease(asked.lease)?, holder: None };
+
+    let receiving = async {
+        tokio::select! {
+            biased;
+            received = gateway.broker.receive(queue.address, &take, wait) => received,
+            problem = caller.ended() => Err(problem),
+            () = gateway.server.stopping.cancelled() => Ok(Vec::new()),
+        }
+    };
+    // The acks take effect first, and the next messages are fetched while they go to disk.
+    let (lost, deliveries) =
+        tokio::try_join!(biased; settle_tokens(&gateway, queue.address, asked.ack, Settlement::Ack), receiving)?;
+    let leased = deliveries.iter().zip(gateway.broker.lease_tokens(queue.address, &deliveries));
+    let messages =
+        leased.map(|(delivery, token)| Ok(api::Message { lease: Some(token), state: None, ..show(&queue, delivery)? }));
+    ok(&Messages { messages: messages.collect::<Result<_>>()?, lost })
+}
+
+/// `takes` lists the optional fields that this way of settling has a use for.
+async fn settle(
+    gateway: State,
+    caller: Caller,
+    name: Name,
+    asked: Settle,
+    takes: &[&str],
+    how: fn(&Settle) -> Settlement,
+) -> Reply {
+    let queue = access::queue(&gateway, &caller.0, &name, &[Action::Receive])?;
+    let given = [
+        ("lease", checked_lease(asked.lease)?.is_some()),
+        ("delay", asked.delay.is_some()),
+        ("error", asked.error.is_some()),
+    ];
+    if let Some((field, _)) = given.iter().find(|(field, is_given)| *is_given && !takes.contains(field)) {
+        return Err(Code::InvalidRequest.because(format!("{field}: this request does not take it")).into());
+    }
+    let settlement = how(&asked);
+    ok(&Settled { lost: settle_tokens(&gateway, queue.address, asked.leases, settlement).await? })
+}
+
+fn error_of(asked: &Settle) -> Option<Arc<str>> {
+    asked.error.as_deref().map(|error| one_line(error, ERROR_BYTES_MAX).into())
+}
+
+/// Remove leased messages for good
+#[utoipa::path(post, path = "/v1/queues/{queue}/ack", params(("queue" = String, Path)), request_body = Settle, responses((status = 200, body = Settled)))]
+pub async fn ack(gateway: State, caller: Caller, Path(name): Path<Name>, Json(asked): Json<Settle>) -> Reply {
+    settle(gateway, caller, name, asked, &[], |_| Settlement::Ack).await
+}
+
+/// Hold leased messages for longer
+#[utoipa::path(post, path = "/v1/queues/{queue}/renew", params(("queue" = String, Path)), request_body = Settle, responses((status = 200, body = Settled)))]
+pub async fn renew(gateway: State, caller: Caller, Path(name): Path<Name>, Json(asked): Json<Settle>) -> Reply {
+    settle(gateway, caller, name, asked, &["lease"], |asked| Settlement::Renew(asked.lease)).await
+}
+
+/// Give leased messages back, as a failed attempt
+#[utoipa::path(post, path = "/v1/queues/{queue}/release", params(("queue" = String, Path)), request_body = Settle, responses((status = 200, body = Settled)))]
+pub async fn release(gateway: State, caller: Caller, Path(name): Path<Name>, Json(asked): Json<Settle>) -> Reply {
+    let how =
+        |asked: &Settle| Settlement::Release { delay: asked.delay, retry_after: Span::ZERO, error: error_of(asked) };
+    settle(gateway, caller, name, asked, &["delay", "error"], how).await
+}
+
+/// Move leased messages to the poison queue
+#[utoipa::path(post, path = "/v1/queues/{queue}/reject", params(("queue" = String, Path)), request_body = Settle, responses((status = 200, body = Settled)))]
+pub async fn reject(gateway: State, caller: Caller, Path(name): Path<Name>, Json(asked): Json<Settle>) -> Reply {
+    settle(gateway, caller, name, asked, &["error"], |asked| Settlement::Reject { error: error_of(asked) }).await
+}

@@ -1,0 +1,24 @@
+use http::{Method, Request, StatusCode, header};
+use postern_proto::{Code, Result, headers};
+use postern_support::{
+    Response, full,
+    relay::{Upgrade, upgrade_to},
+};
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+
+/// The 101 for a WebSocket handshake, and the way to its connection.
+pub fn accept<B>(request: &mut Request<B>) -> Result<(Response, Upgrade)> {
+    let (upgrade, fields) = (Upgrade::of(request), request.headers());
+    let is_websocket = request.method() == Method::GET && headers::has_item(fields, header::UPGRADE, "websocket");
+    let Some((upgrade, key)) = upgrade.filter(|_| is_websocket).zip(fields.get(header::SEC_WEBSOCKET_KEY)) else {
+        return Err(Code::InvalidRequest.because(
+            "the request arrived without its WebSocket upgrade: a proxy on the way stripped the Upgrade and Connection headers",
+        ));
+    };
+    let mut response = Response::new(full(""));
+    (*response.status_mut(), *response.headers_mut()) = (StatusCode::SWITCHING_PROTOCOLS, upgrade_to("websocket"));
+    response
+        .headers_mut()
+        .insert(header::SEC_WEBSOCKET_ACCEPT, headers::text_value(&derive_accept_key(key.as_bytes())));
+    Ok((response, upgrade))
+}

@@ -1,0 +1,26 @@
+//! `postern`: the gateway, and the operator's commands.
+
+mod agents;
+mod api;
+mod auth;
+mod calls;
+mod cli;
+mod config;
+mod demo;
+mod events;
+mod gateway;
+mod limits;
+mod peer;
+mod redis;
+mod relay;
+mod router;
+mod serve;
+mod services;
+mod tls;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    postern_support::process::exit_code(cli::run())
+}

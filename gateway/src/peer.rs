@@ -1,0 +1,81 @@
+//! Where a request came from, believing forwarding headers only from configured proxies.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use http::{HeaderValue, Request, header};
+use postern_proto::headers;
+
+use crate::{auth::Principal, gateway::Gateway};
+
+/// The listener that took a request.
+#[derive(Clone, Copy)]
+pub struct Entrance {
+    pub is_admin: bool,
+    pub is_secure: bool,
+}
+
+#[derive(Clone)]
+pub struct Peer {
+    /// The caller's own address.
+    pub address: IpAddr,
+    /// The proxies' word on the way here, ending with the last of them.
+    chain: Option<HeaderValue>,
+    /// The host that the caller asked for, with its port.
+    pub host: Option<HeaderValue>,
+    pub is_secure: bool,
+    pub is_admin: bool,
+    /// The agent over whose tunnel the request came.
+    pub agent: Option<Arc<Principal>>,
+}
+
+impl Peer {
+    pub fn of<B>(gateway: &Gateway, request: &Request<B>, socket: SocketAddr, entrance: Entrance) -> Peer {
+        let fields = request.headers();
+        let host = request.uri().authority().map(|authority| headers::text_value(authority.as_str()));
+        let mut peer = Peer {
+            address: socket.ip(),
+            chain: None,
+            host: host.or_else(|| fields.get(header::HOST).cloned()),
+            is_secure: entrance.is_secure || gateway.public_url.scheme_str() == Some("https"),
+            is_admin: entrance.is_admin,
+            agent: None,
+        };
+        let trusted = |address: &IpAddr| gateway.config.trusted_proxies.iter().any(|range| range.contains(address));
+        if !trusted(&peer.address) {
+            return peer;
+        }
+        // Each proxy appends the address it saw, so all that is left of the first untrusted one is hearsay.
+        let mut chain = vec![peer.address.to_string()];
+        for item in headers::items(fields, headers::FORWARDED_FOR).rev() {
+            let address = item.parse().or_else(|_| item.parse().map(|socket: SocketAddr| socket.ip()));
+            let Some(address) = address.ok().filter(|_| trusted(&peer.address)) else { break };
+            peer.address = address.to_canonical();
+            chain.insert(0, peer.address.to_string());
+        }
+        peer.chain = Some(headers::text_value(&chain.join(", ")));
+        if let Some(host) = headers::items(fields, headers::FORWARDED_HOST).next_back() {
+            peer.host = Some(headers::text_value(host));
+        }
+        if let Some(scheme) = headers::items(fields, headers::FORWARDED_PROTO).next_back() {
+            peer.is_secure = scheme == "https";
+        }
+        peer
+    }
+
+    pub fn forwarded_for(&self) -> HeaderValue {
+        self.chain.clone().unwrap_or_else(|| headers::text_value(&self.address.to_string()))
+    }
+
+    pub fn scheme(&self) -> &'static str {
+        if self.is_secure { "https" } else { "http" }
+    }
+
+    /// Without the port.
+    pub fn host_name(&self) -> Option<&str> {
+        let host = self.host.as_ref()?.to_str().ok()?;
+        Some(host.rsplit_once(':').map_or(host, |(name, _)| name).trim_end_matches('.'))
+    }
+}

@@ -1,0 +1,244 @@
+//! The services that exist, their settings, and the agents that offer each.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use dashmap::DashMap;
+use http::{HeaderValue, Uri};
+use parking_lot::{Mutex, RwLock};
+use postern_broker::{Address, Broker, Kind, store::Durability};
+use postern_proto::{
+    Code, Name, Result, Span,
+    api::{self, Patch, ServiceInfo, ServiceSettings, ServiceState},
+    headers, quoted,
+};
+use tokio::sync::Notify;
+
+use crate::{agents::Link, limits::Limiter, relay::webhook};
+
+const KEY_PREFIX: &str = "service/";
+const HOSTS_MAX: usize = 100;
+const MASK: &str = "***";
+
+pub struct Service {
+    pub name: Name,
+    /// The queue of its stored calls.
+    pub calls: Address,
+    /// Its path on the gateway, for `X-Forwarded-Prefix`.
+    pub prefix: HeaderValue,
+    pub setup: ArcSwap<Setup>,
+    pub offers: RwLock<Vec<Arc<Offer>>>,
+}
+
+#[derive(Default)]
+pub struct Setup {
+    pub settings: ServiceSettings,
+    pub limiter: Limiter,
+}
+
+/// One agent's offer of a service.
+pub struct Offer {
+    pub link: Arc<Link>,
+    /// Why the agent cannot reach the origin, while it cannot.
+    pub origin_error: Mutex<Option<String>>,
+}
+
+impl Setup {
+    fn new(settings: ServiceSettings) -> Result<Setup> {
+        Ok(Setup { limiter: Limiter::new(&settings.allow_from, settings.rate, settings.concurrency)?, settings })
+    }
+}
+
+impl Service {
+    pub fn state(&self) -> ServiceState {
+        let offers = self.offers.read();
+        match offers
+            .iter()
+            .filter(|offer| !offer.link.is_draining())
+            .map(|offer| offer.origin_error.lock().is_none())
+            .max()
+        {
+            Some(true) => ServiceState::Online,
+            Some(false) => ServiceState::OriginDown,
+            None => ServiceState::Offline,
+        }
+    }
+}
+
+pub struct Services {
+    broker: Broker,
+    by_name: DashMap<Name, Arc<Service>>,
+    by_host: DashMap<String, Arc<Service>>,
+    /// The gateway's own host name, if it has one.
+    domain: Option<String>,
+    changing: tokio::sync::Mutex<()>,
+    pub changed: Notify,
+}
+
+/// A DNS name, in lower case.
+pub fn host_name(text: &str) -> Result<String, String> {
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len()) && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    if text.len() > 253 || !text.split('.').all(is_label) || text.parse::<std::net::IpAddr>().is_ok() {
+        return Err(format!("{} is not a host name, like app.example.com", quoted(text)));
+    }
+    Ok(text.to_ascii_lowercase())
+}
+
+impl Services {
+    pub async fn load(broker: &Broker, public_url: &Uri) -> anyhow::Result<Services> {
+        let services = Services {
+            broker: broker.clone(),
+            by_name: DashMap::new(),
+            by_host: DashMap::new(),
+            domain: public_url.host().and_then(|host| host_name(host).ok()),
+            changing: Default::default(),
+            changed: Notify::new(),
+        };
+        let read = |name: &[u8], json: bytes::Bytes| {
+            Ok((str::from_utf8(name)?.parse::<Name>()?, serde_json::from_slice(&json)?))
+        };
+        for (name, settings) in broker.scan_meta(KEY_PREFIX.as_bytes(), read).await? {
+            let (calls, _) = broker.put_queue(&name.calls(), Kind::Calls, &Patch::new()).await?;
+            services.install(&name, calls, Setup::new(settings)?);
+        }
+        Ok(services)
+    }
+
+    pub fn get(&self, name: &str) -> Option<Arc<Service>> {
+        self.by_name.get(name).map(|service| service.clone())
+    }
+
+    /// In order of name.
+    pub fn all(&self) -> Vec<Arc<Service>> {
+        let mut all: Vec<_> = self.by_name.iter().map(|service| service.clone()).collect();
+        all.sort_by(|left, right| left.name.cmp(&right.name));
+        all
+    }
+
+    pub fn by_host(&self, host: &str) -> Option<Arc<Service>> {
+        if host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+            || self.domain.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(host))
+        {
+            return None;
+        }
+        let host = host.to_ascii_lowercase();
+        let below = |domain: &str| self.get(host.strip_suffix(domain)?.strip_suffix('.')?);
+        self.by_host
+            .get(&host)
+            .map(|service| service.clone())
+            .or_else(|| below(self.domain.as_ref()?))
+            .or_else(|| below("localhost"))
+    }
+
+    /// A service's own host names: those in its settings, then the one below the gateway's.
+    pub fn hosts_of(&self, service: &Service) -> Vec<String> {
+        let derived = host_name(&format!("{}.{}", service.name, self.domain.as_deref().unwrap_or("localhost")));
+        service.setup.load().settings.hosts.iter().cloned().chain(derived).collect()
+    }
+
+    pub async fn get_or_create(&self, name: &Name) -> Result<Arc<Service>> {
+        match self.get(name) {
+            Some(service) => Ok(service),
+            None => self.put(name, Patch::new()).await.map(|(service, _)| service),
+        }
+    }
+
+    /// Creates or updates a service and its backlog, and says whether it is new.
+    pub async fn put(&self, name: &Name, mut patch: Patch) -> Result<(Arc<Service>, bool)> {
+        let _changing = self.changing.lock().await;
+        let existing = self.get(name);
+        let current = existing.as_ref().map(|service| service.setup.load().settings.clone()).unwrap_or_default();
+        let mut settings = api::patched(&current, &api::split_patch::<ServiceSettings>(&mut patch))?;
+        self.check(name, &mut settings, &current)?;
+        let setup = Setup::new(settings)?;
+
+        let (calls, _) = self.broker.put_queue(&name.calls(), Kind::Calls, &patch).await?;
+        if existing.is_none() || setup.settings != current {
+            self.store(name, Some(&setup.settings)).await?;
+        }
+        Ok((self.install(name, calls, setup), existing.is_none()))
+    }
+
+    fn check(&self, name: &Name, settings: &mut ServiceSettings, current: &ServiceSettings) -> Result<()> {
+        settings.timeout.within("timeout", Span::millis(1), Span::days(1))?;
+        if name.len() > Name::LEN_MAX || settings.hosts.len() > HOSTS_MAX {
+            return Err(
+                Code::InvalidRequest.because("a service has a name of at most 260 characters, and at most 100 hosts")
+            );
+        }
+        for host in &mut settings.hosts {
+            *host = host_name(host).map_err(|why| Code::InvalidRequest.because(format!("hosts: {why}")))?;
+            let is_anothers = self.by_host.get(host).is_some_and(|owner| owner.name != *name);
+            if Some(&*host) == self.domain.as_ref() || host == "localhost" || is_anothers {
+                return Err(
+                    Code::Conflict.because(format!("hosts: {host} belongs to the gateway or to another service"))
+                );
+            }
+        }
+        let Some(hook) = &mut settings.webhook else { return Ok(()) };
+        // Settings that were read and are written back carry the mask.
+        if hook.secret == MASK {
+            hook.secret = current.webhook.as_ref().map(|hook| hook.secret.clone()).unwrap_or_default();
+        }
+        webhook::check(hook).map_err(|problem| problem.at("webhook"))
+    }
+
+    async fn store(&self, name: &Name, settings: Option<&ServiceSettings>) -> Result<()> {
+        let entry = (format!("{KEY_PREFIX}{name}").into(), settings.map(|settings| api::to_json(settings).into()));
+        self.broker.put_meta(vec![entry], Durability::Synced).await
+    }
+
+    fn install(&self, name: &Name, calls: Address, setup: Setup) -> Arc<Service> {
+        let new = || {
+            let prefix = headers::text_value(&format!("/r/{}", name.in_path()));
+            Arc::new(Service {
+                name: name.clone(),
+                calls,
+                prefix,
+                setup: ArcSwap::default(),
+                offers: RwLock::default(),
+            })
+        };
+        let service = self.by_name.entry(name.clone()).or_insert_with(new).clone();
+        let hosts = setup.settings.hosts.clone();
+        for host in service.setup.swap(Arc::new(setup)).settings.hosts.iter().filter(|host| !hosts.contains(host)) {
+            self.by_host.remove(host);
+        }
+        for host in hosts {
+            self.by_host.insert(host, service.clone());
+        }
+        self.changed.notify_one();
+        service
+    }
+
+    /// Deletes a service with its stored calls.
+    pub async fn delete(&self, service: &Service) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        if !service.offers.read().is_empty() {
+            return Err(Code::Conflict.because("an agent is offering this service; stop it or revoke its token first"));
+        }
+        self.by_name.remove(&service.name);
+        self.by_host.retain(|_, owner| owner.name != service.name);
+        self.broker.delete(service.calls).await?;
+        self.store(&service.name, None).await
+    }
+
+    pub fn info(&self, service: &Service) -> Result<ServiceInfo> {
+        let queue = self.broker.queue_info(service.calls)?;
+        let mut settings = service.setup.load().settings.clone();
+        settings.offline = Some(settings.offline());
+        settings.webhook.iter_mut().for_each(|hook| hook.secret = MASK.into());
+        let (state, offers) = (service.state(), service.offers.read());
+        Ok(ServiceInfo {
+            name: service.name.clone(),
+            state,
+            agents: offers.len(),
+            origin_error: offers.iter().find_map(|offer| offer.origin_error.lock().clone()),
+            settings,
+            queue_settings: queue.settings,
+            backlog: queue.backlog,
+        })
+    }
+}

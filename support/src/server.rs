@@ -1,0 +1,151 @@
+//! Accepting connections and serving HTTP/1.1 and HTTP/2 on them, within limits, until told to stop.
+
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use http::{Request, StatusCode, Version};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+};
+use postern_proto::{Code, Size, Span};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    time::timeout,
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    BoxIo, Response, Socket, accept, guarded, respond,
+    watchdog::{Activity, Busy, Watchdog},
+};
+
+pub const HEAD_BYTES_MAX: Size = Size(64 << 10);
+pub const HEAD_TIMEOUT: Span = Span::secs(10);
+pub const CONNECTIONS_MAX: usize = 100_000;
+pub const HEADERS_MAX: usize = 256;
+
+/// What all the listeners of a process share.
+#[derive(Clone)]
+pub struct Server {
+    http: Arc<auto::Builder<TokioExecutor>>,
+    head_timeout: Duration,
+    connections: Arc<Semaphore>,
+    /// Cancel it to stop accepting, and to close each connection once it has no request in progress.
+    pub stopping: CancellationToken,
+    pub tasks: TaskTracker,
+}
+
+impl Server {
+    pub fn new(head_bytes_max: Size, head_timeout: Span, connections_max: usize) -> Server {
+        let mut http = auto::Builder::new(TokioExecutor::new());
+        http.http1()
+            .max_buf_size(head_bytes_max.bytes())
+            .max_headers(HEADERS_MAX)
+            .title_case_headers(true)
+            .header_read_timeout(None);
+        // One stalled upload must not use up the window that its connection's other streams need.
+        (http.http2().max_header_list_size(head_bytes_max.0 as u32).max_concurrent_streams(256))
+            .initial_stream_window_size(1 << 20)
+            .initial_connection_window_size(16 << 20);
+        Server {
+            http: Arc::new(http),
+            head_timeout: head_timeout.duration(),
+            connections: Arc::new(Semaphore::new(connections_max.min(Semaphore::MAX_PERMITS))),
+            stopping: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        }
+    }
+
+    /// Gives each connection, after its TLS handshake if any, to `serve`. One over the limit is closed at once.
+    pub fn listen<F, Served>(&self, listener: TcpListener, tls: Option<TlsAcceptor>, serve: F)
+    where
+        F: Fn(BoxIo, SocketAddr) -> Served + Clone + Send + Sync + 'static,
+        Served: Future<Output = ()> + Send,
+    {
+        let server = self.clone();
+        self.tasks.spawn(async move {
+            while let Some((stream, peer)) = server.stopping.run_until_cancelled(accept(&listener)).await {
+                let Ok(permit) = server.connections.clone().try_acquire_owned() else { continue };
+                let (tls, serve, head_timeout) = (tls.clone(), serve.clone(), server.head_timeout);
+                server.tasks.spawn(async move {
+                    // Boxed, so that a long-lived connection does not carry the handshake's state.
+                    if let Some(io) = Box::pin(secure(stream, tls, head_timeout, peer)).await {
+                        serve(io, peer).await;
+                    }
+                    drop(permit);
+                });
+            }
+        });
+    }
+
+    pub fn listen_http<F, Answer>(&self, listener: TcpListener, tls: Option<TlsAcceptor>, handle: F)
+    where
+        F: Fn(Request<Incoming>, SocketAddr) -> Answer + Clone + Send + Sync + 'static,
+        Answer: Future<Output = Response> + Send + 'static,
+    {
+        let server = self.clone();
+        self.listen(listener, tls, move |io, peer| {
+            let (server, handle) = (server.clone(), handle.clone());
+            async move { server.serve_http(io, move |request| handle(request, peer)).await }
+        });
+    }
+
+    async fn serve_http<Answer>(&self, io: BoxIo, handle: impl Fn(Request<Incoming>) -> Answer + Send + 'static)
+    where
+        Answer: Future<Output = Response> + Send + 'static,
+    {
+        let activity = Arc::new(Activity::default());
+        let io = TokioIo::new(Watchdog::new(io, activity.clone(), self.head_timeout));
+        let service = service_fn(move |request: Request<Incoming>| {
+            activity.multiplexed.store(request.version() == Version::HTTP_2, Relaxed);
+            let busy = Busy::new(&activity);
+            let answer = (!activity.framing_is_ambiguous(request.headers())).then(|| handle(request));
+            async move {
+                let response = match answer {
+                    Some(answer) => answer.await,
+                    None => {
+                        respond(Err(Code::InvalidRequest.because("it has both Content-Length and Transfer-Encoding")))
+                    }
+                };
+                busy.0.upgraded.store(response.status() == StatusCode::SWITCHING_PROTOCOLS, Relaxed);
+                Ok::<_, Infallible>(response.map(|body| guarded(body, busy)))
+            }
+        });
+        let mut connection = pin!(self.http.serve_connection_with_upgrades(io, service));
+        let served = tokio::select! {
+            biased;
+            served = connection.as_mut() => served,
+            () = self.stopping.cancelled() => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        };
+        if let Err(error) = served {
+            tracing::debug!(%error, "a connection ended badly");
+        }
+    }
+}
+
+async fn secure(stream: TcpStream, tls: Option<TlsAcceptor>, wait: Duration, peer: SocketAddr) -> Option<BoxIo> {
+    let Some(tls) = tls else { return Some(Box::new(stream)) };
+    match timeout(wait, tls.accept(Socket::new(stream))).await.ok()? {
+        Ok(mut stream) => {
+            // A whole round of a tunnel's frames should leave in one system call.
+            stream.get_mut().1.set_buffer_limit(Some(crate::tls::WRITE_BUFFER_BYTES));
+            Some(Box::new(stream))
+        }
+        Err(error) => {
+            tracing::debug!(%peer, %error, "a TLS handshake failed");
+            None
+        }
+    }
+}
