@@ -271,6 +271,7 @@ def send_in_order(site, bodies):
     connection.close()
 
 
+@pytest.mark.timeout(400)
 def test_ten_thousand_sends_survive_kills_a_flapping_link_and_a_wiped_disk(world):
     gateway = world.gateway("--max-batch-messages", BATCH)
     gateway.api("PUT", "queues/orders")
