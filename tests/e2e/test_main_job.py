@@ -125,33 +125,32 @@ def test_a_busy_caller_returns_to_live_calls_after_an_outage(world):
         time.sleep(0.05)
         return 200, request.body
 
-    # One at a time the origin serves 20 calls a second. The caller makes up to 60, so it must be served side by side.
     shop = Shop(world, slowly).connect()
-    done, sent = threading.Event(), []
+    done, writes = threading.Event(), []
 
-    def write(writer):
-        while not done.wait(0.1):
-            sent.append(body := f"{writer} {time.monotonic_ns()}".encode())
-            assert shop.call(body=body).status in (200, 202)
+    def keep_writing():
+        # Twice as fast as the origin serves one at a time, and never slowed by waiting for an answer.
+        while not done.wait(0.025):
+            writes.append(pool.submit(shop.call, body=b"%d" % len(writes)))
 
     def is_live():
         latest = shop.origin.requests[-30:]
         return len(latest) == 30 and not any("Postern-Call-Id" in request.headers for request in latest)
 
     shop.agent.stop()
-    with ThreadPoolExecutor(6) as pool:
-        writers = [pool.submit(write, writer) for writer in range(6)]
+    with ThreadPoolExecutor(300) as pool:
+        caller = pool.submit(keep_writing)
         try:
-            wait_for(lambda: shop.counts()["ready"] >= 250, "a backlog of about five seconds", timeout=60)
+            wait_for(lambda: len(writes) >= 200, "five seconds of writes", timeout=60)
             shop.agent.start()
             wait_for(is_live, "calls to be live again while the caller keeps writing", timeout=90)
         finally:
             done.set()
-    for writer in writers:
-        writer.result()
+            caller.result()
 
+    assert {write.result().status for write in writes} == {200, 202}
     wait_for(shop.holds_nothing, "the backlog to end")
-    assert sorted(shop.origin.bodies) == sorted(sent)
+    assert sorted(map(int, shop.origin.bodies)) == list(range(len(writes)))
 
 
 def test_the_demo_shows_a_live_call_a_stored_call_and_its_response(tmp_path):

@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from hashlib import sha256
 
 import pytest
 from harness import wait_for
@@ -93,7 +94,7 @@ def test_a_large_body_is_stored_whole_when_the_origin_refuses(world, chunked):
 
     come_back()
 
-    assert hash(shop.response(call).body) == hash(b"".join(pieces))
+    assert sha256(shop.response(call).body).digest() == sha256(b"".join(pieces)).digest()
     assert len(shop.origin.requests) == 1
 
 
