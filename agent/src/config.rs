@@ -4,7 +4,8 @@ use std::{collections::HashSet, ffi::OsString, net::SocketAddr, path::PathBuf, s
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{CommandFactory, FromArgMatches, Parser};
-use postern_proto::{Name, Size, Span, quoted};
+use ipnet::IpNet;
+use postern_proto::{Name, Size, Span, api::address_range, quoted};
 use postern_support::{
     Dialer,
     config::{self, listen_address, read_secret},
@@ -39,7 +40,7 @@ pub struct Config {
     /// Trust only these certificates for the gateway, not the system's
     #[arg(long, env = "POSTERN_AGENT_CA", value_name = "FILE")]
     ca: Option<PathBuf>,
-    /// An http:// or socks5:// proxy to the gateway, never to origins [default: HTTPS_PROXY, ALL_PROXY, NO_PROXY]
+    /// An http:// or socks5:// proxy to the gateway, never to origins; or `none` [default: HTTPS_PROXY, ALL_PROXY, NO_PROXY]
     #[arg(long, env = "POSTERN_AGENT_PROXY", value_name = "URL", hide_env_values = true)]
     proxy: Option<String>,
     /// Allow an http:// gateway that is not on loopback
@@ -56,6 +57,9 @@ pub struct Config {
     /// Offer another site's TCP service on a local port: 127.0.0.1:15432=db
     #[arg(long, env = "POSTERN_AGENT_FORWARD", value_name = "ADDRESS=SERVICE", value_delimiter = ';')]
     pub(crate) forward: Vec<Forward>,
+    /// The address ranges that may use --forward ports; needed off loopback
+    #[arg(long, env = "POSTERN_AGENT_FORWARD_FROM", value_name = "RANGE", value_delimiter = ',', value_parser = address_range)]
+    pub(crate) forward_from: Vec<IpNet>,
     /// Serve the gateway's API to local programs, with an outbox for when the link is down
     #[arg(long, env = "POSTERN_AGENT_LISTEN", value_name = "ADDRESS", value_parser = listen_address)]
     pub(crate) listen: Option<SocketAddr>,
@@ -102,6 +106,15 @@ impl Config {
             !config.trigger.iter().any(|target| target.address.is_tcp()),
             "--trigger needs an HTTP handler, not tcp://"
         );
+        ensure!(
+            config.expose.iter().all(|target| target.timeout.is_none()),
+            "--expose takes no timeout=: it is a setting of the service, at the gateway"
+        );
+        if let Some(open) =
+            config.forward.iter().find(|forward| !forward.address.ip().is_loopback() && config.forward_from.is_empty())
+        {
+            bail!("--forward {} is not on loopback: say who may use it with --forward-from", open.address);
+        }
         let exposed =
             [config.listen, config.redis_listen].into_iter().flatten().find(|address| !address.ip().is_loopback());
         if let Some(address) = exposed.filter(|_| config.listen_secret_file.is_none()) {

@@ -23,10 +23,13 @@ const CONNECT_WAIT: Span = Span::secs(30);
 pub fn listen(site: &Arc<Site>, listener: TcpListener, service: Name) -> std::io::Result<()> {
     tracing::info!(address = %listener.local_addr()?, %service, "forwarding");
     let shared = site.clone();
-    site.server.listen(listener, None, move |connection, _| {
+    site.server.listen(listener, None, move |connection, peer| {
         let (site, service) = (shared.clone(), service.clone());
         async move {
-            if let Err(problem) = forward(&site, &service, connection).await {
+            let ranges = &site.config.forward_from;
+            if !ranges.is_empty() && !ranges.iter().any(|range| range.contains(&peer.ip())) {
+                tracing::debug!(%peer, %service, "refused a connection from outside --forward-from");
+            } else if let Err(problem) = forward(&site, &service, connection).await {
                 tracing::warn!(%service, "cannot forward a connection: {problem}");
             }
         }

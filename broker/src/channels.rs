@@ -18,7 +18,9 @@ use tokio::sync::watch;
 const BACKLOG_BYTES_MAX: usize = 32 << 20;
 const MISSED: &str = "a site's link was down, so messages may have been missed";
 const OVERHEAD_BYTES: usize = 64;
-const INTERESTS_MAX: usize = 100_000;
+const CHANNELS_MAX: usize = 100_000;
+/// Every broadcast is tried against every pattern.
+const PATTERNS_MAX: usize = 1000;
 pub const NAME_BYTES_MAX: usize = 1024;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -180,11 +182,14 @@ impl Channels {
         deliveries
     }
 
-    /// Cuts off those who listen to a pattern or to an `affected` channel, because they may have missed broadcasts.
-    pub fn cut_off_where(&self, affected: impl Fn(&[u8]) -> bool, except: Option<&Listener>) {
+    /// Cuts off those who listen to something that is `affected`, because they may have missed broadcasts.
+    pub fn cut_off_where(&self, affected: impl Fn(&Interest) -> bool, except: Option<&Listener>) {
         let Hub { inboxes, channels, patterns, .. } = &mut *self.hub.lock();
-        let by_name = channels.iter().filter(|(name, _)| affected(name)).map(|(_, ids)| ids);
-        for id in by_name.chain(patterns.values()).flatten().filter(|&&id| except.is_none_or(|link| link.id != id)) {
+        let by_name = channels.iter().filter(|(name, _)| affected(&Interest::Channel((*name).clone())));
+        let by_pattern = patterns.iter().filter(|(name, _)| affected(&Interest::Pattern((*name).clone())));
+        for id in
+            by_name.chain(by_pattern).flat_map(|(_, ids)| ids).filter(|&&id| except.is_none_or(|link| link.id != id))
+        {
             inboxes.get_mut(id).into_iter().for_each(|inbox| inbox.cut_off(MISSED));
         }
     }
@@ -221,10 +226,14 @@ impl Listener {
     }
 
     pub fn subscribe(&mut self, interest: &Interest) -> Result<()> {
-        if interest.name().len() > NAME_BYTES_MAX || self.interests.len() >= INTERESTS_MAX {
-            return Err(
-                Code::TooLarge.because("a listener may have 100,000 channels, each named in 1,024 bytes at most")
-            );
+        if interest.name().len() > NAME_BYTES_MAX {
+            return Err(Code::InvalidName.because("a channel's name is 1 to 1,024 bytes"));
+        }
+        let is_pattern = |interest: &&Interest| matches!(interest, Interest::Pattern(_));
+        if self.interests.len() >= CHANNELS_MAX
+            || (is_pattern(&interest) && self.interests.iter().filter(is_pattern).count() >= PATTERNS_MAX)
+        {
+            return Err(Code::TooLarge.because("a listener may have 100,000 channels, of which 1,000 may be patterns"));
         }
         if self.interests.insert(interest.clone()) {
             let mut hub = self.channels.hub.lock();

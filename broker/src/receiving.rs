@@ -126,6 +126,8 @@ impl Broker {
 
     /// Messages from sequence number `first` on, without leasing them.
     pub async fn browse(&self, at: Address, first: u64, max: usize, bytes_max: usize) -> Result<Vec<Delivery>> {
+        // So that it shows all that the counts did.
+        self.flush().await?;
         let views = self.command(|state, now| {
             state.engine.with(at, now, |open| {
                 let backlog = open.backlog();

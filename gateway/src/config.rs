@@ -102,10 +102,10 @@ pub struct Config {
     /// The largest request head
     #[arg(long, env = "POSTERN_MAX_HEAD_BYTES", value_name = "SIZE", default_value_t = server::HEAD_BYTES_MAX)]
     pub max_head_bytes: Size,
-    /// Memory for all the calls and messages that are arriving to be stored
+    /// Memory for all the calls and messages that are arriving to be stored; those with no token get a quarter as much again
     #[arg(long, env = "POSTERN_MAX_BUFFERED_BYTES", value_name = "SIZE", default_value = "1GiB")]
     pub max_buffered_bytes: Size,
-    /// Open connections, not counting tunnels and other upgrades
+    /// Open connections, not counting upgraded ones; and, apart, tunnels
     #[arg(long, env = "POSTERN_MAX_CONNECTIONS", value_name = "N", default_value_t = server::CONNECTIONS_MAX)]
     pub max_connections: usize,
     /// Refuse to store more when the disk has less room than this
@@ -157,6 +157,7 @@ impl Config {
     pub fn parse(arguments: &[OsString]) -> Result<Config> {
         let (matches, tables) = config::parse(Config::command(), arguments, &["services", "queues", "topics", "oidc"])?;
         let mut config = Config::from_arg_matches(&matches)?;
+        check_distinct(&api::to_patch(&tables), 4).with_context(|| config.file())?;
         config.declared = api::patched(&Declared::default(), &api::to_patch(&tables)).with_context(|| config.file())?;
         for (name, settings) in &mut config.declared.services {
             read_webhook_secret(settings).with_context(|| format!("services.{name}.webhook.secret_file"))?;
@@ -234,6 +235,20 @@ impl Config {
             call_bytes: self.max_call_bytes,
         }
     }
+}
+
+/// Names are folded to lower case, which would quietly merge `[queues.Orders]` with `[queues.orders]`.
+fn check_distinct(table: &Patch, depth: usize) -> Result<()> {
+    let mut folded = BTreeMap::new();
+    for (name, value) in table {
+        if let Some(earlier) = folded.insert(name.to_lowercase(), name) {
+            bail!("{earlier} and {name} are the same name, since names have no case");
+        }
+        if let Some(inner) = value.as_object().filter(|_| depth > 1) {
+            check_distinct(inner, depth - 1)?;
+        }
+    }
+    Ok(())
 }
 
 /// Only the config file may name a file: through the API, that would let a caller read the gateway's disk.

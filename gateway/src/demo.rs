@@ -52,15 +52,14 @@ pub async fn run(options: Options) -> Result<()> {
     let is_tour = options.expose.is_empty();
     let exposed = if is_tour { vec![format!("{SERVICE}={}", start_origin()?)] } else { options.expose };
     let (site_token, token) = (issue(&gateway, "site", "listen:*").await?, issue(&gateway, "you", "call:*").await?);
-    let mut flags = vec![("--gateway", &*url), ("--token", &*site_token), ("--drain-timeout", "1s")];
+    let mut flags =
+        vec![("--gateway", &*url), ("--token", &*site_token), ("--proxy", "none"), ("--drain-timeout", "1s")];
     flags.extend(exposed.iter().map(|origin| ("--expose", origin.as_str())));
     let start_agent = async || {
         // A folder of its own each time, since the last agent's store may take a moment to close.
         let data = tempfile::tempdir_in(&folder)?.keep();
         let agent = Agent::start(postern_agent::Config::parse(&arguments(&flags, &data))?).await?;
-        timeout(CONNECT_WAIT, agent.connected())
-            .await
-            .context("the agent did not connect; is a proxy variable set for loopback?")?;
+        timeout(CONNECT_WAIT, agent.connected()).await.context("the agent did not connect")?;
         anyhow::Ok(agent)
     };
     let mut agent = start_agent().await?;

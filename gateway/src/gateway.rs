@@ -1,19 +1,12 @@
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http::Uri;
 use postern_broker::{Broker, channels::Channels};
-use postern_proto::{Result, Size, Timestamp, api::Limits};
-use postern_support::{Body, read_body, server::Server};
+use postern_proto::{Timestamp, api::Limits};
+use postern_support::server::Server;
 
 use crate::{
-    agents::Agents,
-    auth::Auth,
-    calls::Waiters,
-    config::Config,
-    events::Events,
-    limits::{BodyBudget, Reservation},
-    services::Services,
+    agents::Agents, auth::Auth, calls::Waiters, config::Config, events::Events, limits::BodyBudget, services::Services,
 };
 
 /// What all the parts of a running gateway share.
@@ -31,17 +24,13 @@ pub struct Gateway {
     pub waiters: Arc<Waiters>,
     pub events: Events,
     pub bodies: BodyBudget,
+    /// Apart, so that those with no token cannot use up what those with one need.
+    pub anonymous_bodies: BodyBudget,
     /// Its `stopping` starts the drain, and its `tasks` are the work that a drain waits for.
     pub server: Server,
 }
 
 impl Gateway {
-    /// Reads a whole body. It counts against the memory for bodies until the reservation is dropped.
-    pub async fn gather(&self, body: Body, limit: Size) -> Result<(Bytes, Reservation<'_>)> {
-        let mut reservation = self.bodies.reserve();
-        Ok((read_body(body, limit, |bytes| reservation.grow(bytes)).await?, reservation))
-    }
-
     /// The public URL with no slash at the end.
     pub fn base_url(&self) -> String {
         self.public_url.to_string().trim_end_matches('/').to_owned()

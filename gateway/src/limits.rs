@@ -8,9 +8,10 @@ use std::{
     },
 };
 
+use bytes::Bytes;
 use ipnet::IpNet;
 use postern_proto::{Code, Problem, Result, Size};
-use postern_support::Rate;
+use postern_support::{Body, Rate, read_body};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The address ranges, rate and concurrency that a token or a service allows.
@@ -83,13 +84,15 @@ impl BodyBudget {
         BodyBudget { used: AtomicUsize::new(0), max }
     }
 
-    pub fn reserve(&self) -> Reservation<'_> {
-        Reservation { budget: self, bytes: 0 }
+    /// Reads a whole body. It counts against the budget until the reservation is dropped.
+    pub async fn gather(&self, body: Body, limit: Size) -> Result<(Bytes, Reservation<'_>)> {
+        let mut reservation = Reservation { budget: self, bytes: 0 };
+        Ok((read_body(body, limit, |bytes| reservation.grow(bytes)).await?, reservation))
     }
 }
 
 impl Reservation<'_> {
-    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+    fn grow(&mut self, bytes: usize) -> Result<()> {
         self.bytes += bytes;
         let max = self.budget.max;
         if self.budget.used.fetch_add(bytes, Relaxed) + bytes > max.bytes() && self.bytes > BodyBudget::FREE_BYTES {

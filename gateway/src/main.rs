@@ -6,6 +6,7 @@ mod auth;
 mod calls;
 mod cli;
 mod config;
+mod declare;
 mod demo;
 mod events;
 mod gateway;

@@ -4,18 +4,18 @@ use std::{io::Write, net::SocketAddr, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use postern_broker::{
-    Broker, Kind, Notice, Options,
+    Broker, Notice, Options,
     channels::Channels,
     store::{FjallStore, MemoryStore},
 };
-use postern_proto::{Rights, Timestamp, api::NewToken};
+use postern_proto::{Rights, Size, Timestamp, api::NewToken};
 use postern_support::{bind, boxed, config::read_secret, process, server::Server};
 use tokio::time::timeout;
 use tracing::info;
 
 use crate::{
-    agents::Agents, auth::Auth, calls::Waiters, config::Config, events::Events, gateway::Gateway, limits::BodyBudget,
-    peer::Entrance, redis, relay, router::Router, services::Services, tls,
+    agents::Agents, auth::Auth, calls::Waiters, config::Config, declare::declare, events::Events, gateway::Gateway,
+    limits::BodyBudget, peer::Entrance, redis, relay, router::Router, services::Services, tls,
 };
 
 pub const ADMIN_TOKEN_FILE: &str = "admin.token";
@@ -72,6 +72,7 @@ pub async fn start(config: Config) -> Result<Arc<Gateway>> {
         waiters,
         events,
         bodies: BodyBudget::new(config.max_buffered_bytes),
+        anonymous_bodies: BodyBudget::new(Size(config.max_buffered_bytes.0 / 4)),
         server: Server::new(config.max_head_bytes, config.head_timeout, config.max_connections),
         broker,
         config,
@@ -122,25 +123,6 @@ pub async fn stop_within(gateway: &Gateway, impatience: impl Future<Output = ()>
     gateway.agents.close_all().await;
     gateway.broker.close().await;
     gateway.events.flush().await;
-}
-
-async fn declare(config: &Config, broker: &Broker, services: &Services) -> Result<()> {
-    let place = |table: String| format!("{}: [{table}]", config.file());
-    for (name, settings) in &config.declared.services {
-        services.put(name, settings.clone()).await.with_context(|| place(format!("services.{name}")))?;
-    }
-    for (name, settings) in &config.declared.queues {
-        broker.put_queue(name, Kind::Queue, settings).await.with_context(|| place(format!("queues.{name}")))?;
-    }
-    for (name, topic) in &config.declared.topics {
-        let (address, _) =
-            broker.put_topic(name, &topic.settings).await.with_context(|| place(format!("topics.{name}")))?;
-        for (subscription, settings) in &topic.subscriptions {
-            let put = broker.put_subscription(address, subscription, settings).await;
-            put.with_context(|| place(format!("topics.{name}.subscriptions.{subscription}")))?;
-        }
-    }
-    Ok(())
 }
 
 pub async fn write_admin_token(gateway: &Gateway) -> Result<()> {

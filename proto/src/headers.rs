@@ -71,7 +71,10 @@ pub fn has_item(headers: &HeaderMap, name: HeaderName, item: &str) -> bool {
 pub fn upgrade(headers: &HeaderMap) -> Option<&HeaderValue> {
     // Clients that offer h2c on every request expect a plain answer from servers that do not take it up.
     let protocol = headers.get(header::UPGRADE).filter(|protocol| *protocol != "h2c")?;
-    has_item(headers, header::CONNECTION, "upgrade").then_some(protocol)
+    // A server may ignore an upgrade, and that is the only sound way to relay one that has a body.
+    let has_body = headers.contains_key(header::TRANSFER_ENCODING)
+        || headers.get(header::CONTENT_LENGTH).is_some_and(|len| len != "0");
+    (has_item(headers, header::CONNECTION, "upgrade") && !has_body).then_some(protocol)
 }
 
 /// gRPC needs HTTP/2 and cannot make sense of a 202. gRPC-Web is ordinary HTTP.

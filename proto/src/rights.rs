@@ -90,6 +90,16 @@ impl Rights {
         self.patterns(action).any(|pattern| wildcard_match(pattern.as_bytes(), channel))
     }
 
+    /// Whether some channel that `pattern` matches might be allowed, going by what each side has before its first `*`.
+    pub fn may_overlap(&self, action: Action, pattern: &[u8]) -> bool {
+        let Some(star) = pattern.iter().position(|&byte| byte == b'*') else {
+            return self.allow_channel(action, pattern);
+        };
+        self.patterns(action).any(|own| {
+            own.bytes().take_while(|&byte| byte != b'*').zip(&pattern[..star]).all(|(own, other)| own == *other)
+        })
+    }
+
     /// Whether a right spells out this name, with no wildcard.
     pub fn name_exactly(&self, action: Action, name: &str) -> bool {
         self.patterns(action).any(|pattern| pattern.eq_ignore_ascii_case(name))

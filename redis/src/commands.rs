@@ -112,7 +112,7 @@ impl<H: Host> Session<H> {
                 self.reply.status("RESET").resp3 = false;
             }
             ("PING", [] | [_]) if restricted => {
-                drop(self.reply.array(2).bulk("pong").bulk(command.get(1).map_or(&[][..], |text| text)))
+                _ = self.reply.array(2).bulk("pong").bulk(command.get(1).map_or(&[][..], |text| text))
             }
             _ if restricted && !name.ends_with("SUBSCRIBE") => {
                 let allowed = "only (P)SUBSCRIBE / (P)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";

@@ -53,7 +53,11 @@ pub async fn serve(mut io: impl AsyncRead + AsyncWrite + Unpin, host: impl Host)
     let mut session = Session::new(host);
     let (mut parser, mut input) = (Parser::default(), BytesMut::new());
     let mut login_wait = std::pin::pin!(sleep(LOGIN_WAIT));
+    let mut was_logged_in = false;
     while !session.closing {
+        if std::mem::replace(&mut was_logged_in, session.host.is_logged_in()) && !was_logged_in {
+            login_wait.set(sleep(LOGIN_WAIT));
+        }
         input.reserve(READ_BYTES);
         tokio::select! {
             read = io.read_buf(&mut input) => {

@@ -59,7 +59,7 @@ impl Dialer {
         Ok(Dialer { url, proxy: None, tls })
     }
 
-    /// Uses `proxy` if given, and otherwise follows `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`.
+    /// Uses `proxy` if given (`none` for none), and otherwise follows `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`.
     pub fn new(url: Uri, ca: Option<&Path>, proxy: Option<&str>) -> Result<Dialer> {
         let variable = |name: &str| {
             [name.to_owned(), name.to_lowercase()]
@@ -68,6 +68,7 @@ impl Dialer {
         };
         let own_variable = if url.scheme_str() == Some("https") { "HTTPS_PROXY" } else { "HTTP_PROXY" };
         let (setting, exceptions) = match proxy {
+            Some("none") => (None, String::new()),
             Some(proxy) => (Some(proxy.to_owned()), String::new()),
             None => {
                 (variable(own_variable).or_else(|| variable("ALL_PROXY")), variable("NO_PROXY").unwrap_or_default())
@@ -134,7 +135,8 @@ impl Dialer {
                 if let Some(credentials) = proxy.basic_auth() {
                     tunnel = tunnel.with_auth(credentials.clone());
                 }
-                tunnel.call(target).await.map_err(|error| describe(&error))
+                let hint = "check its user name and password, and that it allows CONNECT to this port";
+                tunnel.call(target).await.map_err(|error| format!("{}; {hint}", describe(&error)))
             } else {
                 let address = format!(
                     "socks5://{}:{}",

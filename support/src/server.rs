@@ -9,7 +9,10 @@ use std::{
 };
 
 use http::{Request, StatusCode, Version};
-use hyper::{body::Incoming, service::service_fn};
+use hyper::{
+    body::{Body as _, Incoming},
+    service::service_fn,
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
@@ -107,15 +110,18 @@ impl Server {
         let io = TokioIo::new(Watchdog::new(io, activity.clone(), self.head_timeout));
         let service = service_fn(move |request: Request<Incoming>| {
             activity.multiplexed.store(request.version() == Version::HTTP_2, Relaxed);
-            let busy = Busy::new(&activity);
+            let (busy, has_body) = (Busy::new(&activity), !request.body().is_end_stream());
             let answer = (!activity.framing_is_ambiguous(request.headers())).then(|| handle(request));
             async move {
-                let response = match answer {
-                    Some(answer) => answer.await,
-                    None => {
-                        respond(Err(Code::InvalidRequest.because("it has both Content-Length and Transfer-Encoding")))
-                    }
-                };
+                let response =
+                    match answer {
+                        Some(answer) => answer.await,
+                        None => respond(Err(Code::InvalidRequest
+                            .because("Transfer-Encoding must be just chunked, with no Content-Length"))),
+                    };
+                // A 202 may be the receipt of an earlier call, given without reading this one.
+                let is_early = !response.status().is_success() || response.status() == StatusCode::ACCEPTED;
+                busy.0.may_have_unread_body.store(has_body && is_early, Relaxed);
                 busy.0.upgraded.store(response.status() == StatusCode::SWITCHING_PROTOCOLS, Relaxed);
                 Ok::<_, Infallible>(response.map(|body| guarded(body, busy)))
             }

@@ -126,14 +126,14 @@ macro_rules! write_through {
         fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
             Pin::new(&mut self.$field).poll_flush(context)
         }
-
-        fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-            Pin::new(&mut self.$field).poll_shutdown(context)
-        }
     };
 }
 pub(crate) use write_through;
 
 impl AsyncWrite for Socket {
     write_through!(stream);
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
 }

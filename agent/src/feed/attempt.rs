@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::Feed;
+use super::{Attempted, Feed};
 
 /// How much of a handler's response is kept, as the error of a failed attempt.
 const EXCERPT_BYTES: Size = Size(4096);
@@ -24,8 +24,8 @@ const EXCERPT_BYTES: Size = Size(4096);
 const RESPONSE_BODY_WAIT: Duration = Duration::from_secs(600);
 
 impl Feed {
-    /// The delivery's outcome and how long it took. Dropping this abandons it only if it has not started.
-    pub(super) async fn attempt(self: Arc<Self>, delivery: Delivery) -> (Outcome, Duration) {
+    /// Dropping this abandons it only if it has not started.
+    pub(super) async fn attempt(self: Arc<Self>, delivery: Delivery) -> Attempted {
         let run = delivery.run;
         // It is journalled before it leaves `running`, so looking in this order misses neither.
         let running = self.running.lock().get(&run).cloned();

@@ -34,6 +34,9 @@ const CALL_CONCURRENCY: u32 = 64;
 const HANDLER_TIMEOUT: Span = Span::secs(3600);
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
+/// How a local request went, and how long it took.
+type Attempted = (Outcome, Duration);
+
 /// One source of deliveries. It outlasts tunnels, as do the requests that it has started.
 pub struct Feed {
     source: Source,
@@ -43,7 +46,7 @@ pub struct Feed {
     rate: Option<Rate>,
     timeout: Span,
     journal: Arc<Journal>,
-    running: Mutex<HashMap<RunId, Arc<SetOnce<(Outcome, Duration)>>>>,
+    running: Mutex<HashMap<RunId, Arc<SetOnce<Attempted>>>>,
     tasks: TaskTracker,
 }
 

@@ -152,6 +152,12 @@ impl Origin {
             return Err(Code::MethodNotAllowed.because("CONNECT is not relayed"));
         }
         let fields = request.headers();
+        // The origin would take the next request on this connection for the missing body.
+        if request.body().is_end_stream()
+            && fields.get(header::CONTENT_LENGTH).is_some_and(|len| len.as_bytes().iter().any(|&digit| digit != b'0'))
+        {
+            return Err(malformed("it has a length and no body"));
+        }
         let host = self
             .host
             .as_ref()

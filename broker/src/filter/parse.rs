@@ -16,6 +16,8 @@ use sqlparser::{
 use super::{Filter, Operand, Piece, number};
 
 const TEXT_BYTES_MAX: usize = 16 << 10;
+/// Matching costs up to the length of the pattern times that of the text.
+const LIKE_BYTES_MAX: usize = 256;
 /// These two bound the depth of the syntax tree, and so of recursion over it.
 const OPERATORS_MAX: usize = 256;
 const NESTING_MAX: usize = 24;
@@ -90,7 +92,7 @@ impl Filter {
 
 fn condition(expression: &Expr) -> Result<Filter> {
     let negate = |negated: bool, filter| if negated { Filter::Not(Box::new(filter)) } else { filter };
-    let compare = |left, passes, right| Ok(Filter::Compare(operand(left)?, passes, operand(right)?));
+    let compare = |left, passes, right| Ok(Filter::Compare(operand(left)?, passes, compared_to(right)?));
     match expression {
         Expr::Nested(inner) => condition(inner),
         Expr::UnaryOp { op: UnaryOperator::Not, expr } => Ok(negate(true, condition(expr)?)),
@@ -110,12 +112,15 @@ fn condition(expression: &Expr) -> Result<Filter> {
             Filter::All(vec![compare(expr, Ordering::is_ge, low)?, compare(expr, Ordering::is_le, high)?]),
         )),
         Expr::In { expr, target: InTarget::List(list), negated, .. } => {
-            Ok(negate(*negated, Filter::In(operand(expr)?, list.iter().map(operand).collect::<Result<_>>()?)))
+            Ok(negate(*negated, Filter::In(operand(expr)?, list.iter().map(compared_to).collect::<Result<_>>()?)))
         }
         Expr::Like { negated, expr, pattern, escape_char, .. } => {
             let Operand::Literal(Property::Text(text)) = operand(pattern)? else {
                 return Err(unsupported(pattern, "a quoted pattern"));
             };
+            if text.len() > LIKE_BYTES_MAX {
+                return Err(refuse(pattern.span().start, "a LIKE pattern is at most 256 bytes"));
+            }
             let escape = escape_char.as_ref().and_then(|quoted| quoted.to_string().chars().nth(1));
             Ok(negate(*negated, Filter::Like(operand(expr)?, pieces(&text, escape))))
         }
@@ -150,6 +155,16 @@ fn chain(mut expression: &Expr, joiner: &BinaryOperator) -> Result<Vec<Filter>> 
     }
     parts.push(expression);
     parts.into_iter().rev().map(condition).collect()
+}
+
+/// `region = "eu"` compares two properties in SQL, and would quietly match nothing.
+fn compared_to(expression: &Expr) -> Result<Operand> {
+    match expression {
+        Expr::Identifier(name) if name.quote_style == Some('"') => {
+            Err(refuse(name.span.start, "text takes 'single quotes'; for a property here, use [brackets]"))
+        }
+        _ => operand(expression),
+    }
 }
 
 fn operand(expression: &Expr) -> Result<Operand> {

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{filter::Filter, store::keys};
 
+const CALL_TTL: &str = "7d";
 /// Each is some hundreds of bytes of memory for good.
 const NAMES_MAX: usize = 2_000_000;
 
@@ -167,7 +168,7 @@ impl Engine {
             QueueDefinition { name: name.clone(), subscription: None, filter: None, settings: Default::default() };
         let mut patch = patch.clone();
         if kind == Kind::Calls {
-            patch.entry("ttl").or_insert("7d".into());
+            patch.entry("ttl").or_insert(CALL_TTL.into());
         } else {
             check_length(name)?;
         }
@@ -297,6 +298,11 @@ fn check_length(name: &Name) -> Result<()> {
 fn revised(current: &QueueDefinition, family: Kind, patch: &Patch) -> Result<(QueueDefinition, Option<Filter>)> {
     let mut patch = patch.clone();
     let mut filter = None;
+    if family == Kind::Calls
+        && let Some(ttl @ serde_json::Value::Null) = patch.get_mut("ttl")
+    {
+        *ttl = CALL_TTL.into();
+    }
     if family == Kind::Topic {
         let own = api::split_patch::<SubscriptionSettings>(&mut patch);
         filter = api::patched(&SubscriptionSettings { filter: current.filter.clone() }, &own)?.filter;

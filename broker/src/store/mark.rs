@@ -7,16 +7,19 @@ use std::{
     fs::File,
     io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use super::{StoreError, StoreResult};
 
 const FORMAT: u64 = 1;
+/// Upkeep syncs the mark sooner, unless it is busy compacting.
+const LAG_MAX: Duration = Duration::from_secs(4);
 
 pub struct Mark {
     file: File,
     path: PathBuf,
-    unsynced: bool,
+    unsynced_since: Option<Instant>,
 }
 
 impl Mark {
@@ -37,20 +40,21 @@ impl Mark {
             (Some(format), _) if format > FORMAT => Err(fail(&format!(
                 "the data is in format {format}, and this build reads up to {FORMAT}; upgrade Postern"
             ))),
-            (_, Some(commit)) if found == text(commit) => Ok((Mark { file, path, unsynced: false }, commit)),
+            (_, Some(commit)) if found == text(commit) => Ok((Mark { file, path, unsynced_since: None }, commit)),
             _ => Err(fail(&"the file is damaged")),
         }
     }
 
     /// Written at once and synced by [`Mark::sync`], so a power cut leaves it a few seconds behind at most.
     pub fn advance(&mut self, commit: u64) -> StoreResult<()> {
-        self.unsynced = true;
+        let is_overdue = self.unsynced_since.get_or_insert_with(Instant::now).elapsed() > LAG_MAX;
         let written = self.file.rewind().and_then(|()| self.file.write_all(text(commit).as_bytes()));
-        written.map_err(|error| self.failed(&error))
+        written.map_err(|error| self.failed(&error))?;
+        if is_overdue { self.sync() } else { Ok(()) }
     }
 
     pub fn sync(&mut self) -> StoreResult<()> {
-        if std::mem::take(&mut self.unsynced) {
+        if self.unsynced_since.take().is_some() {
             self.file.sync_data().map_err(|error| self.failed(&error))
         } else {
             Ok(())

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use postern_broker::channels::{Channels, Listener, NAME_BYTES_MAX, Packet};
+use postern_broker::channels::{Broadcast, Channels, Listener, NAME_BYTES_MAX, Packet};
 use postern_proto::{
-    Action, Code, Result, Rights,
+    Action, Code, Result,
     tunnel::{
         Receiver, Sender,
         packets::{PacketReader, PacketWriter},
@@ -12,19 +12,19 @@ use postern_proto::{
 };
 
 use super::Link;
-use crate::gateway::Gateway;
+use crate::{auth::Principal, gateway::Gateway};
 
 pub async fn serve(gateway: Arc<Gateway>, link: Arc<Link>, sender: Sender, receiver: Receiver) {
     let reader = PacketReader::new(receiver, gateway.limits.message_bytes.bytes() + 2 * NAME_BYTES_MAX);
     let mut writer = PacketWriter::new(sender);
-    if let Err(problem) = carry(&gateway.channels, &link.principal.rights, reader, &mut writer).await {
+    if let Err(problem) = carry(&gateway.channels, &link.principal, reader, &mut writer).await {
         writer.into_sender().reset(&problem);
     }
 }
 
 async fn carry(
     channels: &Channels,
-    rights: &Rights,
+    site: &Principal,
     mut reader: PacketReader,
     writer: &mut PacketWriter,
 ) -> Result<()> {
@@ -45,7 +45,7 @@ async fn carry(
             packet = reader.next() => {
                 let Some(first) = packet? else { return Ok(()) };
                 for packet in reader.with_buffered(first) {
-                    handle(channels, rights, &mut listener, packet?)?;
+                    handle(channels, site, &mut listener, packet?)?;
                     handled += 1;
                 }
             }
@@ -54,14 +54,20 @@ async fn carry(
 }
 
 /// The agent refuses what the token does not allow, so here that is just dropped.
-fn handle(channels: &Channels, rights: &Rights, listener: &mut Listener, packet: Packet) -> Result<()> {
-    let may_send = |channel: &[u8]| rights.allow_channel(Action::Send, channel);
+fn handle(channels: &Channels, site: &Principal, listener: &mut Listener, packet: Packet) -> Result<()> {
+    let rights = &site.rights;
     match packet {
-        Packet::Broadcast(_) if !rights.has_any(Action::Send) => {}
         Packet::Broadcast(broadcast) if broadcast.channel.is_empty() => {
-            channels.cut_off_where(may_send, Some(listener))
+            channels.cut_off_where(|interest| rights.may_overlap(Action::Send, &interest.widened()), Some(listener))
         }
-        Packet::Broadcast(broadcast) if may_send(&broadcast.channel) => _ = channels.publish(broadcast, Some(listener)),
+        Packet::Broadcast(broadcast) if rights.allow_channel(Action::Send, &broadcast.channel) => {
+            // Its publisher has had its answer, so one that is over the rate can only be reported as missed.
+            let is_in_rate = site.limiter.check_rate("token").is_ok();
+            channels.publish(
+                if is_in_rate { broadcast } else { Broadcast::missed(broadcast.channel.clone()).into() },
+                Some(listener),
+            );
+        }
         Packet::Subscribe(interest) if rights.allow_channel(Action::Receive, &interest.widened()) => {
             listener.subscribe(&interest)?
         }

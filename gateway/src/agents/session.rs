@@ -35,6 +35,9 @@ pub async fn accept(router: &Arc<Router>, mut request: Request<Body>, mut peer: 
     let principal =
         router.gateway.auth.authenticate(request.headers_mut(), &peer, false).await?.ok_or_else(auth::no_token)?;
     principal.limiter.check_address(peer.address, "token")?;
+    if router.gateway.agents.sessions.len() >= router.gateway.config.max_connections {
+        return Err(Code::Overloaded.because("the gateway has as many tunnels as --max-connections allows"));
+    }
     let (mut response, upgrade) = websocket::accept(&mut request)?;
     if !headers::has_item(request.headers(), header::SEC_WEBSOCKET_PROTOCOL, SUBPROTOCOL) {
         return Err(

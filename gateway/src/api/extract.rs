@@ -121,7 +121,7 @@ pub async fn body_of(
     request: Request,
     limit: Size,
 ) -> Result<(Bytes, crate::limits::Reservation<'_>), Problem> {
-    gateway.gather(postern_support::boxed(request.into_body()), limit).await
+    gateway.bodies.gather(postern_support::boxed(request.into_body()), limit).await
 }
 
 /// A page of a list that is in order of name.

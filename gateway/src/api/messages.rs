@@ -23,7 +23,7 @@ const ERROR_BYTES_MAX: usize = 1024;
 fn fillable(queue: Entity) -> Result<Address> {
     match queue.kind {
         Kind::Calls => Err(Code::Forbidden.because("stored calls are made only by calling their service")),
-        Kind::Subscription if !queue.address.poison => {
+        Kind::Subscription => {
             Err(Code::Forbidden
                 .because(format!("a subscription is filled only through its topic, {}", queue.family_name)))
         }

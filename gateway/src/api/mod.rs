@@ -15,13 +15,13 @@ pub mod websocket;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, header};
+use http::{HeaderValue, Request, StatusCode, header};
 use http_body_util::BodyExt;
 use postern_proto::{Code, Result, VERSION, api};
-use postern_support::{Body, Response};
+use postern_support::{Body, Response, guarded};
 use tower_service::Service;
 use utoipa::openapi::{
-    ContentBuilder, Info, OpenApiBuilder, Ref, ResponseBuilder,
+    ContentBuilder, Info, OpenApiBuilder, Ref, RefOr, ResponseBuilder,
     security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme},
 };
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -74,7 +74,21 @@ pub fn router(gateway: Arc<Gateway>) -> axum::Router {
     let failure = ResponseBuilder::new().description("An error").content("application/problem+json", problem).build();
     for item in document.paths.paths.values_mut() {
         for operation in [&mut item.get, &mut item.put, &mut item.post, &mut item.delete].into_iter().flatten() {
-            operation.responses.responses.insert("default".into(), failure.clone().into());
+            let responses = &mut operation.responses.responses;
+            responses.insert("default".into(), failure.clone().into());
+            // The format demands a description, and the operation's summary has said it all.
+            for (status, response) in responses {
+                if let RefOr::T(response) = response
+                    && response.description.is_empty()
+                {
+                    response.description = status
+                        .parse()
+                        .ok()
+                        .and_then(|status: StatusCode| status.canonical_reason())
+                        .unwrap_or("Done")
+                        .into();
+                }
+            }
         }
     }
     let document = Bytes::from(api::to_json(&document));
@@ -104,12 +118,13 @@ pub async fn handle(
     if principal.is_none() && path != DOCUMENT_PATH && !is_receipt {
         return Err(auth::no_token());
     }
-    let _slot = principal.as_ref().map(|principal| principal.limiter.admit(peer.address, "token")).transpose()?;
+    let slot = principal.as_ref().map(|principal| principal.limiter.admit(peer.address, "token")).transpose()?;
     request.extensions_mut().insert(Asker { principal, is_admin: peer.is_admin });
     let Ok(mut response) = router.call(request).await;
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     if is_receipt {
         response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     }
-    Ok(response.map(|body| body.map_err(|error| Code::Internal.because(error.to_string())).boxed_unsync()))
+    Ok(response
+        .map(|body| guarded(body, slot).map_err(|error| Code::Internal.because(error.to_string())).boxed_unsync()))
 }

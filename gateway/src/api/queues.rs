@@ -34,7 +34,7 @@ pub async fn get_queue(gateway: State, Caller(caller): Caller, Path(name): Path<
 }
 
 /// Create a queue, or change the settings given
-#[utoipa::path(put, path = "/v1/queues/{queue}", params(("queue" = String, Path)), request_body = Option<QueueSettings>)]
+#[utoipa::path(put, path = "/v1/queues/{queue}", params(("queue" = String, Path)), request_body = Option<QueueSettings>, responses((status = 200, body = QueueInfo), (status = 201, body = QueueInfo)))]
 pub async fn put_queue(
     gateway: State,
     Caller(caller): Caller,
@@ -106,7 +106,7 @@ pub async fn purge(gateway: State, Caller(caller): Caller, Path(name): Path<Name
 }
 
 /// Move poisoned messages to the back of their queue
-#[utoipa::path(post, path = "/v1/queues/{queue}/redrive", params(("queue" = String, Path)), request_body = Redrive)]
+#[utoipa::path(post, path = "/v1/queues/{queue}/redrive", params(("queue" = String, Path)), request_body = Redrive, responses((status = 200, description = "`redriven`")))]
 pub async fn redrive(
     gateway: State,
     Caller(caller): Caller,

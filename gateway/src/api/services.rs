@@ -41,7 +41,7 @@ pub async fn get_service(gateway: State, Caller(caller): Caller, Path(name): Pat
 }
 
 /// Create a service, or change the settings given: its own, and its backlog's queue settings
-#[utoipa::path(put, path = "/v1/services/{service}", params(("service" = String, Path)), request_body = Option<ServiceSettings>)]
+#[utoipa::path(put, path = "/v1/services/{service}", params(("service" = String, Path)), request_body = Option<ServiceSettings>, responses((status = 200, body = ServiceInfo), (status = 201, body = ServiceInfo)))]
 pub async fn put_service(
     gateway: State,
     Caller(caller): Caller,

@@ -48,7 +48,7 @@ pub async fn list_subscriptions(gateway: State, Caller(caller): Caller, Path(nam
 }
 
 /// Create a topic, or change its dedup_window
-#[utoipa::path(put, path = "/v1/topics/{topic}", params(("topic" = String, Path)), request_body = Option<Object>)]
+#[utoipa::path(put, path = "/v1/topics/{topic}", params(("topic" = String, Path)), request_body = Option<Object>, responses((status = 200, body = TopicInfo), (status = 201, body = TopicInfo)))]
 pub async fn put_topic(
     gateway: State,
     Caller(caller): Caller,
@@ -98,7 +98,7 @@ pub async fn get_subscription(gateway: State, Caller(caller): Caller, Path(names
 
 /// Create a subscription, or change the settings given: a queue's, and `filter`
 #[utoipa::path(put, path = "/v1/topics/{topic}/subscriptions/{name}", params(("topic" = String, Path), ("name" = String, Path)),
-    request_body = Option<Object>)]
+    request_body = Option<Object>, responses((status = 200, body = QueueInfo), (status = 201, body = QueueInfo)))]
 pub async fn put_subscription(
     gateway: State,
     Caller(caller): Caller,

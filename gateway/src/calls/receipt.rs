@@ -96,6 +96,11 @@ impl Call {
         matches!(self.standing.state, CallState::Queued | CallState::Running)
     }
 
+    /// Whether it is over without the origin having taken it.
+    pub fn has_failed(&self) -> bool {
+        !self.is_pending() && self.standing.answer.as_ref().is_none_or(|answer| !(200..300).contains(&answer.status()))
+    }
+
     pub fn receipt(&self) -> Receipt {
         let Finished { state, attempts, queued_at, error, answer, .. } = &self.standing;
         Receipt {

@@ -65,7 +65,9 @@ pub struct Send {
 
 fn property(text: &str) -> Result<(String, Property), &'static str> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
-    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| Property::Text(value.into()))))
+    // An id such as 1234e56 only looks like a number, and would not come back the same.
+    let typed = serde_json::from_str::<Property>(value).ok().filter(|typed| typed.to_string() == value);
+    Ok((name.into(), typed.unwrap_or_else(|| Property::Text(value.into()))))
 }
 
 impl Send {
@@ -144,7 +146,7 @@ async fn send_lines(
     let (mut sent, mut duplicates, mut number) = (0, 0, 0);
     loop {
         let (mut batch, mut bytes, first) = (Batch { messages: Vec::new() }, 0, number + 1);
-        let stopped = || format!("{sent} were sent, and none from line {first} on");
+        let stopped = || format!("stopped at line {first}, with {sent} sent");
         let mut line = Vec::new();
         while (&mut lines).take(LINE_BYTES_MAX + 1).read_until(b'\n', &mut line).with_context(stopped)? > 0 {
             number += 1;
@@ -177,6 +179,12 @@ async fn send_lines(
             return Ok((sent, duplicates));
         }
         let answer = remote.call(Method::POST, path, &batch).await.with_context(stopped)?;
+        let unwanted =
+            answer["messages"].as_array().into_iter().flatten().filter(|message| message["subscriptions"] == 0).count();
+        if unwanted > 0 {
+            progress
+                .suspend(|| eprintln!("warning: no subscription took {unwanted} of the messages from line {first} on"));
+        }
         duplicates +=
             answer["messages"].as_array().into_iter().flatten().filter(|message| message["duplicate"] == true).count();
         sent += batch.messages.len();

@@ -27,7 +27,9 @@ pub fn line(text: &str) -> Result<()> {
 
 pub fn text(name: &str, value: &Value) -> String {
     match value {
+        Value::Null if ["ttl", "delete_after_idle", "/expires_at"].contains(&name) => "never".into(),
         Value::Null => "-".into(),
+        Value::Number(bytes) if name == "max_bytes" => postern_proto::Size(bytes.as_u64().unwrap_or(0)).to_string(),
         Value::String(text) => text.clone(),
         Value::Number(seconds) if name.ends_with("oldest_age") => age(seconds.as_f64().unwrap_or(0.0) as u64),
         Value::Array(items) if items.is_empty() => "-".into(),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
-use http::{Method, Request, header};
+use http::{Method, Request, StatusCode, header};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use postern_proto::{Problem, Size, api, headers};
 use postern_support::{Client, Dialer, Response, config::read_secret, parse_url, read_body};
@@ -94,8 +94,11 @@ impl Remote {
         let body = Some(api::to_json(body)).filter(|json| json != b"null").unwrap_or_default();
         let response = self.send(method, path, body.into()).await?;
         let (status, body) = (response.status(), body_of(response).await?);
-        let answer =
-            if body.is_empty() { Some(Value::Object(Default::default())) } else { serde_json::from_slice(&body).ok() };
+        let answer = if status == StatusCode::NO_CONTENT {
+            Some(Value::Object(Default::default()))
+        } else {
+            serde_json::from_slice(&body).ok()
+        };
         answer
             .filter(|_| status.is_success())
             .with_context(|| format!("the answer ({status}) is not from Postern; check POSTERN_URL"))

@@ -85,7 +85,9 @@ pub async fn call(
 
     // Rights come before existence, so that nobody learns of a service that they may not call.
     let is_webhook = on_webhook_path && principal.is_none();
-    if !is_webhook && (!settings.public || on_webhook_path) {
+    let is_open =
+        settings.public && !settings.webhook.as_ref().is_some_and(|hook| webhook::may_be_at(hook, target_path));
+    if !is_webhook && !is_open {
         let principal = principal.as_ref().ok_or_else(auth::no_token)?;
         match (&service, &route) {
             (None, Route::Path(name)) => principal.require(Action::Call, &path::decode_name(name)?)?,

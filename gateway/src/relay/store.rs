@@ -97,7 +97,8 @@ impl Admitted<'_> {
         if why == Why::Outbox && settings.offline() == Offline::Fail && state != ServiceState::Online {
             return Err(Code::Conflict.because(format!("{} is offline, and is set not to store calls", service.name)));
         }
-        let (body, reservation) = gateway.gather(body, gateway.limits.call_bytes).await?;
+        let budget = if self.principal.is_some() { &gateway.bodies } else { &gateway.anonymous_bodies };
+        let (body, reservation) = budget.gather(body, gateway.limits.call_bytes).await?;
         let idempotency = match settings.webhook.as_ref().filter(|_| self.is_webhook) {
             Some(hook) => webhook::verify(hook, &parts.method, &parts.headers, &body)?,
             None => self.idempotency()?,
@@ -123,7 +124,7 @@ impl Admitted<'_> {
         let mut stored = gateway.broker.send_one(service.calls, outgoing.clone()).await?;
         if self.is_webhook
             && stored.duplicate
-            && matches!(self.state_of(stored).await?, CallState::Failed | CallState::Expired)
+            && Call::find(gateway, stored.id).await?.is_some_and(|first| first.has_failed())
         {
             outgoing.idempotency = idempotency.map(|key| key.replacing(stored.id));
             stored = gateway.broker.send_one(service.calls, outgoing.clone()).await?;
@@ -156,18 +157,15 @@ impl Admitted<'_> {
         Ok(response)
     }
 
-    /// A call whose receipt has expired finished long ago.
-    async fn state_of(&self, stored: Stored) -> Result<CallState> {
-        Ok(Call::find(self.gateway, stored.id).await?.map_or(CallState::Done, |call| call.standing.state))
-    }
-
     async fn accepted(&self, stored: Stored, reason: &str) -> Result<Response> {
         let Stored { id, sequence, duplicate, .. } = stored;
         // From here on the caller knows of it, so its later writes must wait for it.
         if headers::is_write(&self.parts.method) {
             self.gateway.broker.mark(self.service.calls, id, sequence)?;
         }
-        let state = if duplicate { self.state_of(stored).await? } else { CallState::Queued };
+        // A call whose receipt has expired finished long ago.
+        let state_of = |first: Option<Call>| first.map_or(CallState::Done, |first| first.standing.state);
+        let state = if duplicate { state_of(Call::find(self.gateway, id).await?) } else { CallState::Queued };
         let mut response = json_response(
             StatusCode::ACCEPTED,
             &Accepted { id: id.to_string(), state, reason: reason.into(), duplicate },

@@ -39,6 +39,23 @@ pub fn is_at(hook: &Webhook, path: &str) -> bool {
     path.trim_end_matches('/') == hook.path.trim_end_matches('/')
 }
 
+/// Whether some origin might take this for the webhook's path, so that even a public service must not let it in unsigned.
+pub fn may_be_at(hook: &Webhook, path: &str) -> bool {
+    let plain = |path: &str| {
+        let mut kept = Vec::new();
+        for segment in percent_encoding::percent_decode_str(path).decode_utf8_lossy().to_lowercase().split(['/', '\\'])
+        {
+            match segment.split(';').next().unwrap_or_default() {
+                "" | "." => {}
+                ".." => _ = kept.pop(),
+                name => kept.push(name.to_owned()),
+            }
+        }
+        kept
+    };
+    plain(path) == plain(&hook.path)
+}
+
 /// What the origin gets as `Postern-Caller`.
 pub fn caller(hook: &Webhook) -> HeaderValue {
     HeaderValue::from_static(match hook.provider {

@@ -63,13 +63,13 @@ pub async fn load(certificates: &Certificates, config: &Config, broker: &Broker)
     Ok(())
 }
 
-/// Whether less than a third of its life is left.
-fn is_due(pair: &CertifiedKey) -> bool {
+/// When a third of its life is left.
+fn renew_at(pair: &CertifiedKey) -> Timestamp {
     let Some((_, leaf)) = pair.cert.first().and_then(|leaf| x509_parser::parse_x509_certificate(leaf).ok()) else {
-        return true;
+        return Timestamp::default();
     };
     let (start, end) = (leaf.validity().not_before.timestamp(), leaf.validity().not_after.timestamp());
-    Timestamp::now().as_secs() as i64 >= end - (end - start) / 3
+    Timestamp::from_secs((end - (end - start) / 3).max(0) as u64)
 }
 
 pub async fn keep_fresh(certificates: &Certificates, gateway: &Gateway, domain: &str) {
@@ -81,7 +81,7 @@ pub async fn keep_fresh(certificates: &Certificates, gateway: &Gateway, domain: 
         let mut hosts = vec![domain.to_owned()];
         hosts.extend(gateway.services.all().iter().flat_map(|service| gateway.services.hosts_of(service)));
         for host in hosts {
-            let is_fresh = certificates.by_host.get(&host).is_some_and(|pair| !is_due(&pair));
+            let is_fresh = certificates.by_host.get(&host).is_some_and(|pair| renew_at(&pair) > Timestamp::now());
             if is_fresh || failures.get(&host).is_some_and(|(at, wait)| at.elapsed() < *wait) {
                 continue;
             }
@@ -100,8 +100,11 @@ pub async fn keep_fresh(certificates: &Certificates, gateway: &Gateway, domain: 
                 }
             }
         }
-        let _ = timeout(if failures.is_empty() { RETRY_MAX } else { LOOK_EVERY }, gateway.services.changed.notified())
-            .await;
+        let renewals = certificates.by_host.iter().map(|pair| (renew_at(&pair) - Timestamp::now()).duration());
+        let wait = renewals
+            .filter(|wait| !wait.is_zero())
+            .fold(if failures.is_empty() { RETRY_MAX } else { LOOK_EVERY }, Ord::min);
+        let _ = timeout(wait, gateway.services.changed.notified()).await;
     }
 }
 

@@ -45,17 +45,22 @@ pub struct QueueSettings {
     pub max_attempts: u32,
     /// The wait after the first failure. It doubles with each further one.
     pub retry_delay: Span,
+    /// Where the doubling stops.
     pub retry_delay_max: Span,
     /// How long a handler or origin may answer 429, 502 or 503 before that costs attempts.
     pub patience: Span,
+    /// How long a message may wait, or `never`.
     #[serde(deserialize_with = "Span::or_never")]
     pub ttl: Option<Span>,
+    /// What becomes of an expired message: `poison` or `drop`.
     pub on_expiry: OnExpiry,
     /// How long an idempotency key is remembered.
     pub dedup_window: Span,
     /// The quota, shared with the poison queue, idempotency keys and receipts.
     pub max_bytes: Size,
+    /// At the quota: `refuse` or `drop-oldest`.
     pub when_full: WhenFull,
+    /// `all`, or `latest-per-key`.
     pub keep: Keep,
     /// Deletes the queue and its messages once nobody has used it for this long.
     #[serde(deserialize_with = "Span::or_never")]

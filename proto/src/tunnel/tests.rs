@@ -14,6 +14,9 @@ use crate::Code;
 
 const LINK_TIMEOUT: Duration = Duration::from_secs(25);
 
+/// A frame's kind, stream and payload.
+type Scripted<'a> = (u8, u32, &'a [u8]);
+
 struct End {
     tunnel: Tunnel,
     incoming: mpsc::Receiver<Incoming>,
@@ -40,7 +43,7 @@ fn pair() -> (End, End) {
     (start(near, Role::Gateway), start(far, Role::Agent))
 }
 
-async fn scripted_agent(frames: &[(u8, u32, &[u8])]) -> (End, WebSocketStream<DuplexStream>) {
+async fn scripted_agent(frames: &[Scripted<'_>]) -> (End, WebSocketStream<DuplexStream>) {
     let (near, far) = tokio::io::duplex(4 << 20);
     let mut socket = WebSocketStream::from_raw_socket(far, protocol::Role::Client, None).await;
     let mut message = Vec::new();
@@ -118,7 +121,7 @@ async fn the_other_end_learns_why_a_tunnel_closed() {
 #[tokio::test(start_paused = true)]
 async fn a_peer_that_breaks_the_rules_is_cut_off_with_the_cause() {
     let flood = vec![0; INITIAL_WINDOW + 1];
-    let cases: [(&[(u8, u32, &[u8])], &str); 5] = [
+    let cases: [(&[Scripted], &str); 5] = [
         (&[(kind::OPEN, 1, b""), (kind::DATA, 1, &flood)], "more than its credit"),
         (&[(kind::OPEN, 2, b"")], "not its to use"),
         (&[(kind::OPEN | kind::END, 1, b""), (kind::DATA, 1, b"late")], "had ended"),
@@ -134,8 +137,7 @@ async fn a_peer_that_breaks_the_rules_is_cut_off_with_the_cause() {
 
 #[tokio::test(start_paused = true)]
 async fn frames_and_messages_from_a_newer_peer_are_skipped() {
-    let frames: [(u8, u32, &[u8]); 3] =
-        [(99, 1, b"?"), (kind::CONTROL, 0, br#"{"type":"new"}"#), (kind::OPEN, 1, b"x")];
+    let frames: [Scripted; 3] = [(99, 1, b"?"), (kind::CONTROL, 0, br#"{"type":"new"}"#), (kind::OPEN, 1, b"x")];
     let (mut gateway, _peer) = scripted_agent(&frames).await;
     assert_eq!(gateway.incoming.recv().await.unwrap().opening, "x");
 }
