@@ -96,7 +96,7 @@ def test_a_file_that_is_not_text_is_refused_by_line_or_sent_whole(gateway, queue
         message = failure(gateway.cli("queue", "send", "orders", "-f", file, check=False))
         assert place in message
         stored = bodies(queue.receive())
-        assert not stored or (stored == ["ok"] and "none from line 2 on" in message)
+        assert not stored or (stored == ["ok"] and "1 sent" in message)
     file.write_bytes(b"\xff\xfe\r\n\0")
     gateway.cli("queue", "send", "orders", "-f", file, "--whole")
     assert base64.b64decode(queue.next()["body_base64"]) == file.read_bytes()

@@ -99,6 +99,10 @@ def test_a_bad_filter_is_refused_with_its_position(topic):
     assert topic.call("GET")["subscriptions"] == []
 
 
+def test_text_in_double_quotes_is_refused_rather_than_read_as_a_property(topic):
+    refused(topic.request("PUT", "/subscriptions/eu", {"filter": 'region = "eu"'}), 400, "quotes")
+
+
 def test_a_filter_can_be_changed_and_removed(topic):
     queue = topic.subscribe("a", filter="n = 1")
     for change in [{"lease": "1m"}, {"filter": "n = 2"}, {"filter": None}]:
