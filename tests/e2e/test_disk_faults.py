@@ -97,15 +97,13 @@ def declare(gateway):
     return gateway.token("send:orders", "call:shop")
 
 
-def cut_while_starting(disk, program, chance):
-    """Cuts the power a moment after the program has begun to make or recover its store."""
-    store = program.data / "store"
-    sign = store / "journals-before-recovery" if store.exists() else program.data
+def cut_while_starting(disk, program, sign, chance):
+    """Cuts the power a moment after the file `sign` appears, or after the start if it came and went unseen."""
     Process.start(program)
-    deadline = time.monotonic() + 1
-    while not sign.exists() and time.monotonic() < deadline:
+    while not (program.data / sign).exists() and " listening " not in program.log:
+        assert program.process.poll() is None, program.log
         time.sleep(0.001)
-    time.sleep(chance.uniform(0, 0.3) ** 2)
+    time.sleep(chance.uniform(0, 0.15) ** 2)
     disk.cut_power(program)
 
 
@@ -121,7 +119,7 @@ def lost_by_gateway(world, chance, cuts, env):
         with writers.writing(chance.randint(1, 30)):
             disk.cut_power(gateway)
         if chance.random() < 0.3:
-            cut_while_starting(disk, gateway, chance)
+            cut_while_starting(disk, gateway, "store/journals-before-recovery", chance)
         gateway.start()
     return writers.lost(world, gateway)
 
@@ -164,10 +162,11 @@ def test_the_same_power_cuts_lose_writes_when_syncing_is_removed(world, lost_by)
 
 
 def test_a_power_cut_during_the_first_start_leaves_a_folder_that_works(world, chance):
-    for _ in range(CUTS):
+    stages = ["store.new", "store", "events", "admin.token"]
+    for sign in itertools.islice(itertools.cycle(stages), CUTS):
         disk = Disk(world)
         gateway = gateway_on(world, disk)
-        cut_while_starting(disk, gateway, chance)
+        cut_while_starting(disk, gateway, sign, chance)
         token = declare(gateway.start())
         assert gateway.request("POST", ORDERS, "first", token=token).status == 201
         disk.cut_power(gateway)
@@ -227,6 +226,17 @@ def test_a_disk_filled_by_another_program_loses_nothing_and_recovers_without_a_r
     in_doubt = [str(len(names))] if refusal.code == "outcome-unknown" else []
     assert (first, last) == ("before", "after")
     assert names_in(between, LARGE) in (names, names + in_doubt)
+
+
+def test_a_small_store_starts_and_restarts_with_little_room(world):
+    disk = Disk(world, 48)
+    gateway = gateway_on(world, disk).start()
+    declare(gateway)
+    gateway.api("POST", "queues/orders/messages", "kept")
+    gateway.kill()
+    ballast = disk.fill()
+    os.truncate(ballast, ballast.stat().st_size - (16 << 20))
+    assert take_all(gateway.start(), "orders") == ["kept"]
 
 
 def flip_a_bit(path, chance):
