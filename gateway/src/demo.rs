@@ -39,7 +39,8 @@ fn arguments(pairs: &[(&str, &str)], data: &Path) -> Vec<OsString> {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    process::init_logging(tracing::Level::ERROR, process::LogFormat::Text);
+    // The tour cuts the link on purpose. With the user's own app, a warning says that it is not listening.
+    process::init_logging(if options.expose.is_empty() { tracing::Level::ERROR } else { tracing::Level::WARN }, process::LogFormat::Text);
     let (stop, folder) = (process::stop_signal()?, tempfile::tempdir()?);
     let usual = SocketAddr::from(([127, 0, 0, 1], 8080));
     let listen =
@@ -79,19 +80,23 @@ pub async fn run(options: Options) -> Result<()> {
         caller.show(Method::GET, &format!("{receipt}/response?wait=10s"), "", StatusCode::CREATED).await?;
     }
 
-    println!("\nTry it from another terminal:\n\n  export TOKEN={token}");
-    for service in gateway.services.all() {
-        let curl = format!("curl -i -H \"Authorization: Bearer $TOKEN\" {url}/r/{}/", service.name.in_path());
-        println!("  {curl}\n  {curl} -H 'Prefer: respond-async' -d hello");
-    }
-    println!("  postern status --data {}", gateway.config.data.display());
     if !options.once {
-        println!("\nCtrl-C stops the demo and removes its data.");
+        suggest(&gateway, &token);
         stop.await;
     }
     agent.stop().await;
     serve::stop_within(&gateway, std::future::pending()).await;
     Ok(())
+}
+
+fn suggest(gateway: &Gateway, token: &str) {
+    println!("\nTry it from another terminal:\n\n  export TOKEN={token}");
+    for service in gateway.services.all() {
+        let curl = format!("curl -i -H \"Authorization: Bearer $TOKEN\" {}/r/{}/", gateway.base_url(), service.name.in_path());
+        println!("  {curl}\n  {curl} -H 'Prefer: respond-async' -d hello");
+    }
+    println!("  postern status --data {}", gateway.config.data.display());
+    println!("\nCtrl-C stops the demo and removes its data.");
 }
 
 async fn issue(gateway: &Gateway, subject: &str, right: &str) -> Result<String> {

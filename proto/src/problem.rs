@@ -42,6 +42,7 @@ codes! {
     IdempotencyMismatch "idempotency-mismatch" 422 "The idempotency key was used with another body",
     QueueFull "queue-full" 429 "The queue is at its quota",
     RateLimited "rate-limited" 429 "A rate or concurrency limit was reached",
+    HeadTooLarge "head-too-large" 431 "The request head is too large",
     Internal "internal" 500 "Postern failed",
     OutcomeUnknown "outcome-unknown" 502 "The request may or may not have been carried out",
     ResponseTooLarge "response-too-large" 502 "The origin's response was too large to store",

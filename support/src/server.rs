@@ -17,7 +17,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
-use postern_proto::{Code, Size, Span};
+use postern_proto::{Code, Result, Size, Span};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
@@ -40,6 +40,7 @@ pub const HEADERS_MAX: usize = 256;
 #[derive(Clone)]
 pub struct Server {
     http: Arc<auto::Builder<TokioExecutor>>,
+    head_bytes_max: Size,
     head_timeout: Duration,
     connections: Arc<Semaphore>,
     /// Cancel it to stop accepting, and to close each connection once it has no request in progress.
@@ -61,6 +62,7 @@ impl Server {
             .initial_connection_window_size(16 << 20);
         Server {
             http: Arc::new(http),
+            head_bytes_max,
             head_timeout: head_timeout.duration(),
             connections: Arc::new(Semaphore::new(connections_max.min(Semaphore::MAX_PERMITS))),
             stopping: CancellationToken::new(),
@@ -106,19 +108,17 @@ impl Server {
     where
         Answer: Future<Output = Response> + Send + 'static,
     {
-        let activity = Arc::new(Activity::default());
+        let (activity, head_bytes_max) = (Arc::new(Activity::default()), self.head_bytes_max);
         let io = TokioIo::new(Watchdog::new(io, activity.clone(), self.head_timeout));
         let service = service_fn(move |request: Request<Incoming>| {
             activity.multiplexed.store(request.version() == Version::HTTP_2, Relaxed);
             let (busy, has_body) = (Busy::new(&activity), !request.body().is_end_stream());
-            let answer = (!activity.framing_is_ambiguous(request.headers())).then(|| handle(request));
+            let answer = check_head(&request, &activity, head_bytes_max).map(|()| handle(request));
             async move {
-                let response =
-                    match answer {
-                        Some(answer) => answer.await,
-                        None => respond(Err(Code::InvalidRequest
-                            .because("Transfer-Encoding must be just chunked, with no Content-Length"))),
-                    };
+                let response = match answer {
+                    Ok(answer) => answer.await,
+                    Err(problem) => respond(Err(problem)),
+                };
                 // A 202 may be the receipt of an earlier call, given without reading this one.
                 let is_early = !response.status().is_success() || response.status() == StatusCode::ACCEPTED;
                 busy.0.may_have_unread_body.store(has_body && is_early, Relaxed);
@@ -139,6 +139,18 @@ impl Server {
             tracing::debug!(%error, "a connection ended badly");
         }
     }
+}
+
+fn check_head(request: &Request<Incoming>, activity: &Activity, bytes_max: Size) -> Result<()> {
+    if activity.framing_is_ambiguous(request.headers()) {
+        return Err(Code::InvalidRequest.because("Transfer-Encoding must be just chunked, with no Content-Length"));
+    }
+    // hyper applies its limit only to a head that is still incomplete, so one that arrives quickly can pass it.
+    let fields: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
+    if fields + request.uri().path_and_query().map_or(0, |target| target.as_str().len()) > bytes_max.bytes() {
+        return Err(Code::HeadTooLarge.because(format!("the request head is over the limit of {bytes_max}")));
+    }
+    Ok(())
 }
 
 async fn secure(stream: TcpStream, tls: Option<TlsAcceptor>, wait: Duration, peer: SocketAddr) -> Option<BoxIo> {
