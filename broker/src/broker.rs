@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The newest and most recently read bodies, so that a receiver that keeps up never waits for the disk.
-const CACHE_BYTES: u64 = 32 << 20;
+const CACHE_BYTES: u64 = 24 << 20;
 
 pub type OnPoison = Box<dyn Fn(MessageId, Notice) + Send + Sync>;
 

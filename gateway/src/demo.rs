@@ -40,7 +40,10 @@ fn arguments(pairs: &[(&str, &str)], data: &Path) -> Vec<OsString> {
 
 pub async fn run(options: Options) -> Result<()> {
     // The tour cuts the link on purpose. With the user's own app, a warning says that it is not listening.
-    process::init_logging(if options.expose.is_empty() { tracing::Level::ERROR } else { tracing::Level::WARN }, process::LogFormat::Text);
+    process::init_logging(
+        if options.expose.is_empty() { tracing::Level::ERROR } else { tracing::Level::WARN },
+        process::LogFormat::Text,
+    );
     let (stop, folder) = (process::stop_signal()?, tempfile::tempdir()?);
     let usual = SocketAddr::from(([127, 0, 0, 1], 8080));
     let listen =
@@ -92,7 +95,8 @@ pub async fn run(options: Options) -> Result<()> {
 fn suggest(gateway: &Gateway, token: &str) {
     println!("\nTry it from another terminal:\n\n  export TOKEN={token}");
     for service in gateway.services.all() {
-        let curl = format!("curl -i -H \"Authorization: Bearer $TOKEN\" {}/r/{}/", gateway.base_url(), service.name.in_path());
+        let curl =
+            format!("curl -i -H \"Authorization: Bearer $TOKEN\" {}/r/{}/", gateway.base_url(), service.name.in_path());
         println!("  {curl}\n  {curl} -H 'Prefer: respond-async' -d hello");
     }
     println!("  postern status --data {}", gateway.config.data.display());

@@ -16,7 +16,7 @@ use socket2::SockRef;
 use tokio::{net::TcpStream, time::timeout};
 use tower_service::Service;
 
-use crate::{BoxIo, describe, tls};
+use crate::{BoxIo, Socket, describe, tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -159,7 +159,7 @@ impl Dialer {
 
     /// Adds TLS if the URL asks for it, offering `protocol` by ALPN.
     pub async fn secure(&self, stream: TcpStream, protocol: &[u8]) -> Result<BoxIo> {
-        let Some(config) = &self.tls else { return Ok(Box::new(stream)) };
+        let Some(config) = &self.tls else { return Ok(Box::new(Socket::plain(stream))) };
         let late = |_| anyhow!("TLS with {} failed: no answer within 10 s", self.host());
         timeout(CONNECT_TIMEOUT, tls::connect(config, self.host(), protocol, stream)).await.map_err(late)?
     }

@@ -7,6 +7,9 @@ use tokio::runtime::Builder;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
+/// With no limit, all callers move from hop to hop as one convoy, and every hop but one stands idle.
+const EVENTS_PER_TURN: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum LogFormat {
     Text,
@@ -30,7 +33,12 @@ pub fn default_threads() -> usize {
 pub fn block_on<T>(threads: usize, work: impl Future<Output = Result<T>>) -> Result<T> {
     rlimit::increase_nofile_limit(1 << 20)?;
     let mut builder = if threads > 1 { Builder::new_multi_thread() } else { Builder::new_current_thread() };
-    let runtime = builder.worker_threads(threads.max(1)).max_blocking_threads(16).enable_all().build()?;
+    let runtime = builder
+        .worker_threads(threads.max(1))
+        .max_io_events_per_tick(EVENTS_PER_TURN)
+        .max_blocking_threads(16)
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(work);
     // A compaction may be under way, and is safe to abandon.
     runtime.shutdown_background();

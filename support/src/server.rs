@@ -154,8 +154,8 @@ fn check_head(request: &Request<Incoming>, activity: &Activity, bytes_max: Size)
 }
 
 async fn secure(stream: TcpStream, tls: Option<TlsAcceptor>, wait: Duration, peer: SocketAddr) -> Option<BoxIo> {
-    let Some(tls) = tls else { return Some(Box::new(stream)) };
-    match timeout(wait, tls.accept(Socket::new(stream))).await.ok()? {
+    let Some(tls) = tls else { return Some(Box::new(Socket::plain(stream))) };
+    match timeout(wait, tls.accept(Socket::under_tls(stream))).await.ok()? {
         Ok(mut stream) => {
             // A whole round of a tunnel's frames should leave in one system call.
             stream.get_mut().1.set_buffer_limit(Some(crate::tls::WRITE_BUFFER_BYTES));

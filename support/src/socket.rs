@@ -16,6 +16,8 @@ use tokio::{
 /// rustls asks for 4 KiB at a time, which would be a system call for every quarter of a record.
 const READ_AHEAD_BYTES: usize = 128 << 10;
 
+const GATHER_BYTES_MAX: usize = 4 << 10;
+
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
@@ -62,29 +64,35 @@ pub(crate) fn tune(socket: &SockRef<'_>) -> io::Result<()> {
     Ok(())
 }
 
-/// A TCP connection to put under TLS. It reads ahead while data is streaming in, and holds no buffer when idle.
+/// A TCP connection that spares system calls. It holds no buffer when idle.
 pub struct Socket {
     stream: TcpStream,
     ahead: Vec<u8>,
     taken: usize,
     streaming: bool,
+    under_tls: bool,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream) -> Socket {
-        Socket { stream, ahead: Vec::new(), taken: 0, streaming: false }
+    pub fn plain(stream: TcpStream) -> Socket {
+        Socket { stream, ahead: Vec::new(), taken: 0, streaming: false, under_tls: false }
+    }
+
+    /// Reads ahead while data is streaming in.
+    pub fn under_tls(stream: TcpStream) -> Socket {
+        Socket { under_tls: true, ..Socket::plain(stream) }
     }
 }
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Socket { stream, ahead, taken, streaming } = self.get_mut();
+        let Socket { stream, ahead, taken, streaming, under_tls } = self.get_mut();
         if *taken == ahead.len() {
             if !*streaming {
                 *ahead = Vec::new();
                 *taken = 0;
                 ready!(Pin::new(stream).poll_read(context, buffer))?;
-                *streaming = buffer.remaining() == 0;
+                *streaming = *under_tls && buffer.remaining() == 0;
                 return Poll::Ready(Ok(()));
             }
             ahead.clear();
@@ -104,34 +112,36 @@ impl AsyncRead for Socket {
     }
 }
 
-/// Passes every write on to a field.
-macro_rules! write_through {
-    ($field:ident) => {
-        fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-            Pin::new(&mut self.$field).poll_write(context, data)
-        }
-
-        fn poll_write_vectored(
-            mut self: Pin<&mut Self>,
-            context: &mut Context<'_>,
-            data: &[IoSlice<'_>],
-        ) -> Poll<io::Result<usize>> {
-            Pin::new(&mut self.$field).poll_write_vectored(context, data)
-        }
-
-        fn is_write_vectored(&self) -> bool {
-            self.$field.is_write_vectored()
-        }
-
-        fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-            Pin::new(&mut self.$field).poll_flush(context)
-        }
-    };
-}
-pub(crate) use write_through;
-
 impl AsyncWrite for Socket {
-    write_through!(stream);
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, data)
+    }
+
+    /// `send` skips the file layer that `writev` goes through, which is worth more than copying a small message.
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let len: usize = data.iter().map(|piece| piece.len()).sum();
+        match data {
+            [only] => self.poll_write(context, only),
+            _ if len <= GATHER_BYTES_MAX => {
+                let mut whole = Vec::with_capacity(len);
+                data.iter().for_each(|piece| whole.extend_from_slice(piece));
+                self.poll_write(context, &whole)
+            }
+            _ => Pin::new(&mut self.get_mut().stream).poll_write_vectored(context, data),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(context)

@@ -48,8 +48,11 @@ pub fn client_config(ca: Option<&Path>) -> Result<ClientConfig> {
 pub async fn connect(config: &Arc<ClientConfig>, host: &str, protocol: &[u8], stream: TcpStream) -> Result<BoxIo> {
     let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
     let connector = TlsConnector::from(config.clone());
-    let mut stream =
-        connector.with_alpn(vec![protocol.to_vec()]).connect(name, Socket::new(stream)).await.map_err(|error| {
+    let mut stream = connector
+        .with_alpn(vec![protocol.to_vec()])
+        .connect(name, Socket::under_tls(stream))
+        .await
+        .map_err(|error| {
             let hint = match error.to_string() {
                 text if text.contains("UnknownIssuer") => " (for a private CA, give its certificate as the CA file)",
                 text if text.contains("CaUsedAsEndEntity") => {

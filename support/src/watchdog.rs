@@ -19,8 +19,6 @@ use tokio::{
     time::{Instant, Sleep, sleep},
 };
 
-use crate::socket::write_through;
-
 /// Longer than the minute after which most load balancers drop an idle connection, so that they close first.
 const IDLE_MAX: Duration = Duration::from_secs(120);
 const LINGER_MAX: Duration = Duration::from_secs(30);
@@ -147,7 +145,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Watchdog<S> {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Watchdog<S> {
-    write_through!(io);
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(context, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(context, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(context)
+    }
 
     /// Closing with input unread resets the connection, and a client that is still sending would never see its 413.
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

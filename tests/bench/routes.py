@@ -50,8 +50,6 @@ def postern(world, origin):
 def install_rathole():
     if RATHOLE.exists():
         return
-    if subprocess.run(["pkg-config", "--exists", "openssl"], check=False).returncode:
-        raise SystemExit("Building rathole needs OpenSSL's headers: install libssl-dev, and run again.")
     # Not --locked: the versions that it pins no longer compile.
     subprocess.run(["cargo", "install", "rathole", "--version", "0.5.0", "--root", RATHOLE.parents[1]], check=True)
 

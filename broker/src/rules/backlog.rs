@@ -19,6 +19,10 @@ use super::{
     sequence_set::SequenceSet,
 };
 
+/// In pages. The second is more than one commit adds, so that a page is not warmed again just to be stored.
+const WARM_AT_HEAD: u64 = if cfg!(test) { 0 } else { 1024 };
+const COOL_BEHIND_TAIL: u64 = if cfg!(test) { 1 } else { 1024 };
+
 /// How many of a key's messages are marked, and the newest that was. Packed: there may be millions.
 #[derive(Clone, Copy, Debug)]
 struct Marks {
@@ -115,6 +119,9 @@ impl Backlog {
     /// Adds a message that is already stored. They must come in order.
     pub fn restore(&mut self, sequence: u64, entry: Entry, history: Option<History>) {
         self.last_sequence = self.last_sequence.max(sequence);
+        if sequence.is_multiple_of(PAGE_LEN) {
+            self.cool((sequence / PAGE_LEN).saturating_sub(COOL_BEHIND_TAIL));
+        }
         let page = self.pages.entry(sequence / PAGE_LEN).or_default();
         page.push(sequence, entry);
         arm(&mut self.timers, sequence / PAGE_LEN, page, entry.next_event());
@@ -137,6 +144,14 @@ impl Backlog {
                 self.retrying.insert(sequence);
             }
             self.histories.insert(sequence, history);
+        }
+    }
+
+    /// Shrinks a page that has been dealt with for now, unless receivers will come to it soon.
+    pub fn cool(&mut self, number: u64) {
+        let is_far = self.pages.first_key_value().is_some_and(|(first, _)| number > first + WARM_AT_HEAD);
+        if let Some(page) = self.pages.get_mut(&number).filter(|_| is_far) {
+            page.cool();
         }
     }
 
@@ -250,6 +265,10 @@ impl Backlog {
             if state == MessageState::Leased
                 || !self.lanes.reach(sequence, key, state == MessageState::Ready, holder, per_key_max)
             {
+                // One blocked key can send this scan through the whole backlog.
+                if (sequence + 1).is_multiple_of(PAGE_LEN) {
+                    self.cool(sequence / PAGE_LEN);
+                }
                 continue;
             }
             let Some((_, entry)) = self.set_state(sequence, MessageState::Leased, until, 0) else { break };

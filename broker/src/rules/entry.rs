@@ -1,4 +1,4 @@
-//! What is kept in memory for each waiting message: 40 bytes, and more only once it has a history.
+//! What is kept in memory for each waiting message: 40 bytes at most, and more only once it has a history.
 
 use std::sync::Arc;
 

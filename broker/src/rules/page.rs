@@ -2,6 +2,8 @@
 //!
 //! A change rewrites its page and an empty page is deleted, so there is no log to replay and a straggler pins one entry.
 
+use std::cell::OnceCell;
+
 use postern_proto::{
     Timestamp,
     api::{self, MessageState, PoisonReason},
@@ -18,7 +20,10 @@ pub const PAGE_LEN: u64 = 64;
 #[derive(Debug, Default)]
 pub struct Page {
     present: u64,
-    entries: Vec<Entry>,
+    /// Unset while the page is cold, and decoded from `cold` on first use.
+    entries: OnceCell<Vec<Entry>>,
+    /// A quarter of the size, for the deep middle of a backlog that nothing is touching. Empty once out of date.
+    cold: Box<[u8]>,
     /// No entry needs attention before this.
     pub timer: Option<Timestamp>,
     /// No entry's body number is outside these, which lets a search by id skip the page.
@@ -47,28 +52,52 @@ impl Page {
         (self.present & bit != 0).then(|| (self.present & (bit - 1)).count_ones() as usize)
     }
 
+    fn entries(&self) -> &Vec<Entry> {
+        self.entries.get_or_init(|| {
+            let mut entries = Vec::with_capacity(self.present.count_ones() as usize);
+            if !self.is_empty() {
+                Page::decode(0, &self.cold, |_, entry, _| entries.push(entry)).expect("it was encoded by `cool`");
+            }
+            entries
+        })
+    }
+
+    fn entries_mut(&mut self) -> &mut Vec<Entry> {
+        self.entries();
+        self.cold = Box::default();
+        self.entries.get_mut().expect("it has just been set")
+    }
+
+    pub fn cool(&mut self) {
+        if self.cold.is_empty() {
+            self.cold = self.encode(0, 0, |_| None)[..].into();
+        }
+        self.entries.take();
+    }
+
     pub fn get(&self, sequence: u64) -> Option<&Entry> {
-        self.entries.get(self.index(sequence)?)
+        self.entries().get(self.index(sequence)?)
     }
 
     pub fn get_mut(&mut self, sequence: u64) -> Option<&mut Entry> {
-        self.index(sequence).and_then(|index| self.entries.get_mut(index))
+        self.index(sequence).and_then(|index| self.entries_mut().get_mut(index))
     }
 
     /// Entries are added in order.
     pub fn push(&mut self, sequence: u64, entry: Entry) {
         let body = entry.body.get();
         self.bodies = if self.is_empty() { (body, body) } else { (self.bodies.0.min(body), self.bodies.1.max(body)) };
+        self.entries_mut().push(entry);
         self.present |= 1 << (sequence % PAGE_LEN);
-        self.entries.push(entry);
     }
 
     pub fn remove(&mut self, sequence: u64) -> Option<Entry> {
-        let entry = self.entries.remove(self.index(sequence)?);
-        self.present &= !(1 << (sequence % PAGE_LEN));
-        if !self.is_empty() && self.entries.len() * 8 <= self.entries.capacity() {
-            self.entries.shrink_to_fit();
+        let (index, entries) = (self.index(sequence)?, self.entries_mut());
+        let entry = entries.remove(index);
+        if !entries.is_empty() && entries.len() * 8 <= entries.capacity() {
+            entries.shrink_to_fit();
         }
+        self.present &= !(1 << (sequence % PAGE_LEN));
         Some(entry)
     }
 
@@ -81,11 +110,11 @@ impl Page {
     }
 
     pub fn iter(&self, number: u64) -> impl Iterator<Item = (u64, &Entry)> {
-        set_bits(self.present).map(move |bit| number * PAGE_LEN + bit).zip(&self.entries)
+        set_bits(self.present).map(move |bit| number * PAGE_LEN + bit).zip(self.entries())
     }
 
     pub fn encode<'a>(&self, number: u64, last_sequence: u64, history: impl Fn(u64) -> Option<&'a History>) -> Vec<u8> {
-        let mut out = Vec::with_capacity(24 + 16 * self.entries.len());
+        let mut out = Vec::with_capacity(24 + 16 * self.entries().len());
         api::put_binary(&mut out, &(last_sequence, self.present));
         let mut previous = (0, 0);
         for (sequence, &Entry { key, size, body, slot, enqueued_at, due, expires_at, state, reason, flags }) in

@@ -17,6 +17,7 @@ use super::{
     backlog::Backlog,
     bodies::Bodies,
     entry::{Entry, History, U48, flag},
+    page::PAGE_LEN,
 };
 use crate::filter::Filter;
 
@@ -344,7 +345,10 @@ impl OpenQueue<'_> {
             self.poison = poison;
             let now = self.now;
             while let Some(due) = self.backlog().pop_due(now) {
-                due.into_iter().for_each(|sequence| self.fall_due(sequence));
+                due.iter().for_each(|&sequence| self.fall_due(sequence));
+                if let Some(sequence) = due.get(PAGE_LEN as usize / 2) {
+                    self.backlog().cool(sequence / PAGE_LEN);
+                }
             }
         }
         self.poison = opened;

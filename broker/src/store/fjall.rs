@@ -3,7 +3,7 @@
 use std::{
     fmt::Display,
     fs::{self, File, TryLockError},
-    io,
+    io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
 };
 
@@ -145,13 +145,25 @@ fn set_journals_aside(engine: &Path, aside: &Path) -> io::Result<Vec<String>> {
         let (journal, copy) = (entry.path(), aside.join(entry.file_name()));
         if journal.extension().is_some_and(|extension| extension == "jnl") {
             if !copy.try_exists()? {
-                fs::copy(&journal, aside.join("partial"))?;
+                copy_sparsely(&journal, &aside.join("partial"))?;
                 fs::rename(aside.join("partial"), copy)?;
             }
             journals.push(journal.display().to_string());
         }
     }
     Ok(journals)
+}
+
+/// A journal is mostly a hole at first, and filling that in could take more room than a nearly full disk has.
+fn copy_sparsely(from: &Path, to: &Path) -> io::Result<()> {
+    const BLOCK_BYTES: usize = 64 << 10;
+    let (mut from, mut to) = (File::open(from)?, File::create(to)?);
+    to.set_len(from.metadata()?.len())?;
+    let (mut block, zeros) = (vec![0; BLOCK_BYTES], vec![0; BLOCK_BYTES]);
+    while let len @ 1.. = from.read(&mut block)? {
+        if block[..len] == zeros[..len] { to.seek_relative(len as i64) } else { to.write_all(&block[..len]) }?;
+    }
+    Ok(())
 }
 
 fn commit_key(commit: u64) -> Vec<u8> {

@@ -24,12 +24,13 @@ pub fn token_ends(
         let principal = principal.clone();
         upgrade.until(async move { drop(principal.ended().await) })
     }))?;
-    Ok(response.map(|body| WhileValid { body, principal, ended: None }.boxed_unsync()))
+    Ok(response.map(|body| WhileValid { body, principal, has_begun: false, ended: None }.boxed_unsync()))
 }
 
 struct WhileValid {
     body: Body,
     principal: Arc<Principal>,
+    has_begun: bool,
     /// Set up only once the body has had to wait, which a small response never does.
     ended: Option<Pin<Box<dyn Future<Output = Problem> + Send>>>,
 }
@@ -39,8 +40,11 @@ impl HttpBody for WhileValid {
     type Error = Problem;
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let WhileValid { body, principal, ended } = self.get_mut();
-        principal.check()?;
+        let WhileValid { body, principal, has_begun, ended } = self.get_mut();
+        // The token was checked on arrival, which does for a response that is over in one piece.
+        if std::mem::replace(has_begun, true) {
+            principal.check()?;
+        }
         let polled = Pin::new(body).poll_frame(context);
         if polled.is_ready() {
             return polled;

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     frame::{self, Frame, kind},
-    window::{INITIAL_WINDOW, TUNNEL_GROWTH_MAX, Window},
+    window::{Conditions, INITIAL_WINDOW, Window},
 };
 use crate::{Code, Problem, Result, one_line};
 
@@ -92,6 +92,7 @@ struct Stream {
     inbound: Inbound,
     window: Window,
     outbound: Outbound,
+    needed_credit: bool,
 }
 
 /// Frames not yet handed to the WebSocket.
@@ -100,6 +101,8 @@ struct Outbox {
     full_messages: Vec<Bytes>,
     message: Vec<u8>,
     len: usize,
+    /// Of the last write, as the best guess at the next.
+    last_len: usize,
     driver: Option<Waker>,
 }
 
@@ -107,6 +110,9 @@ impl Outbox {
     fn put(&mut self, kind: u8, stream: u32, payload: &[u8]) {
         if self.message.len() >= ROUND_BYTES {
             self.full_messages.push(std::mem::take(&mut self.message).into());
+        }
+        if self.message.is_empty() {
+            self.message.reserve(self.last_len.min(ROUND_BYTES));
         }
         frame::put(&mut self.message, kind, stream, payload);
         self.len += frame::HEADER_LEN + payload.len();
@@ -130,10 +136,9 @@ pub struct Mux {
     round: u64,
     turn_bytes_max: usize,
     waiting_for_turn: VecDeque<Waker>,
-    growth_left: usize,
+    conditions: Conditions,
     started: Instant,
     round_trip: Option<Duration>,
-    round_trip_min: Option<Duration>,
     closed: Option<Closed>,
 }
 
@@ -165,10 +170,9 @@ impl Mux {
             round: 0,
             turn_bytes_max: ROUND_BYTES,
             waiting_for_turn: VecDeque::new(),
-            growth_left: TUNNEL_GROWTH_MAX,
+            conditions: Conditions::new(),
             started: Instant::now(),
             round_trip: None,
-            round_trip_min: None,
             closed: None,
         }
     }
@@ -203,7 +207,7 @@ impl Mux {
 
     fn add_stream(&mut self, id: u32) -> &mut Stream {
         let outbound = Outbound { credit: INITIAL_WINDOW, ..Outbound::default() };
-        let stream = Stream { inbound: Inbound::default(), window: Window::new(), outbound };
+        let stream = Stream { inbound: Inbound::default(), window: Window::new(), outbound, needed_credit: false };
         self.streams.entry(id).insert_entry(stream).into_mut()
     }
 
@@ -300,7 +304,9 @@ impl Mux {
 
     /// The next bytes, and whether they are known to be the very last thing on the stream.
     pub fn poll_data(&mut self, context: &Context<'_>, id: u32) -> Poll<Result<Option<(Bytes, bool)>>> {
-        let Some(Stream { inbound, window, .. }) = self.streams.get_mut(&id) else { return Poll::Ready(Err(gone())) };
+        let Some(Stream { inbound, window, needed_credit, .. }) = self.streams.get_mut(&id) else {
+            return Poll::Ready(Err(gone()));
+        };
         let chunk = inbound.chunks.pop_front().unwrap_or_else(|| std::mem::take(&mut inbound.tail).freeze());
         if chunk.is_empty() {
             return match (&inbound.end, &self.closed) {
@@ -310,9 +316,9 @@ impl Mux {
             };
         }
         if inbound.end.is_none()
-            && let Some(credit) =
-                window.consume(chunk.len(), self.round_trip_min.unwrap_or_default(), &mut self.growth_left)
+            && let Some(credit) = window.consume(chunk.len(), &mut self.conditions)
         {
+            *needed_credit = true;
             self.outbox.put(kind::CREDIT, id, &(credit as u32).to_be_bytes());
         }
         Poll::Ready(Ok(Some((chunk, inbound.is_spent()))))
@@ -350,7 +356,10 @@ impl Mux {
 
     fn forget(&mut self, id: u32) {
         self.opened_here -= usize::from(id % 2 == self.next_id % 2);
-        self.growth_left += self.streams.remove(&id).map_or(0, |stream| stream.window.growth());
+        if let Some(stream) = self.streams.remove(&id) {
+            self.conditions.growth_left += stream.window.growth();
+            self.conditions.small_streams += u64::from(!stream.needed_credit);
+        }
     }
 
     pub fn control(&mut self, payload: &[u8]) {
@@ -373,7 +382,7 @@ impl Mux {
         }
         messages.extend(self.outbox.full_messages.drain(..));
         messages.push_back(std::mem::take(&mut self.outbox.message).into());
-        self.outbox.len = 0;
+        self.outbox.last_len = std::mem::take(&mut self.outbox.len);
         self.round += 1;
         self.turn_bytes_max = (ROUND_BYTES / self.waiting_for_turn.len().max(1)).max(TURN_BYTES_MIN);
         self.waiting_for_turn.drain(..).for_each(Waker::wake);
@@ -392,7 +401,8 @@ impl Mux {
                         u64::from_be_bytes(frame.payload[..].try_into().map_err(|_| "a pong is not 8 bytes long")?);
                     let took = self.started.elapsed().saturating_sub(Duration::from_micros(sent));
                     self.round_trip = Some(took);
-                    self.round_trip_min = Some(self.round_trip_min.map_or(took, |least| least.min(took)));
+                    let least = self.conditions.round_trip_min.get_or_insert(took);
+                    *least = took.min(*least);
                     arrivals.push(Arrival::Pong);
                 }
                 kind::CONTROL => arrivals.push(Arrival::Control(frame.payload)),
@@ -427,10 +437,11 @@ impl Inbound {
 
 impl Stream {
     fn receive(&mut self, Frame { kind, end, payload, .. }: Frame, message_len: usize) -> Result<(), &'static str> {
-        let Stream { inbound, window, outbound } = self;
+        let Stream { inbound, window, outbound, needed_credit } = self;
         match kind {
             kind::CREDIT => {
                 let credit = u32::from_be_bytes(payload[..].try_into().map_err(|_| "a credit is not 4 bytes long")?);
+                *needed_credit = true;
                 outbound.credit = outbound.credit.saturating_add(credit as usize);
                 wake(&mut outbound.waker);
                 return Ok(());

@@ -11,7 +11,25 @@ const FAST_LINK_WINDOW: usize = 256 << 10;
 /// Fills a gigabit link with 100 ms of round trip.
 const WINDOW_MAX: usize = 16 << 20;
 /// What all the streams of a tunnel may together add to their initial windows.
-pub const TUNNEL_GROWTH_MAX: usize = 32 << 20;
+const TUNNEL_GROWTH_MAX: usize = 32 << 20;
+
+/// Below this round trip, a download's own processing is what a small call waits for.
+const SHORT_LINK: Duration = Duration::from_millis(1);
+const YIELD_FOR: Duration = Duration::from_millis(100);
+
+/// What the windows of one tunnel go by.
+pub struct Conditions {
+    pub round_trip_min: Option<Duration>,
+    pub growth_left: usize,
+    /// How many streams have ended without ever needing credit.
+    pub small_streams: u64,
+}
+
+impl Conditions {
+    pub fn new() -> Conditions {
+        Conditions { round_trip_min: None, growth_left: TUNNEL_GROWTH_MAX, small_streams: 0 }
+    }
+}
 
 pub struct Window {
     size: usize,
@@ -21,11 +39,22 @@ pub struct Window {
     owed: usize,
     lap_started: Option<Instant>,
     lap_bytes: usize,
+    small_streams_seen: Option<u64>,
+    /// Until then it makes way for small calls, by using only the initial window.
+    yields_until: Option<Instant>,
 }
 
 impl Window {
     pub fn new() -> Window {
-        Window { size: INITIAL_WINDOW, available: INITIAL_WINDOW, owed: 0, lap_started: None, lap_bytes: 0 }
+        Window {
+            size: INITIAL_WINDOW,
+            available: INITIAL_WINDOW,
+            owed: 0,
+            lap_started: None,
+            lap_bytes: 0,
+            small_streams_seen: None,
+            yields_until: None,
+        }
     }
 
     /// False if the peer sent more than it had credit for.
@@ -34,20 +63,29 @@ impl Window {
     }
 
     /// Returns the credit to grant, once enough has built up to be worth a frame.
-    pub fn consume(&mut self, bytes: usize, round_trip: Duration, growth_left: &mut usize) -> Option<usize> {
+    pub fn consume(&mut self, bytes: usize, conditions: &mut Conditions) -> Option<usize> {
         self.owed += bytes;
-        if self.owed < self.size / 4 {
+        if self.owed < INITIAL_WINDOW / 4 {
             return None;
         }
-        let owed = std::mem::take(&mut self.owed);
-        let credit = owed + self.grow(owed, round_trip, growth_left);
+        let (now, round_trip) = (Instant::now(), conditions.round_trip_min.unwrap_or_default());
+        let has_company = self
+            .small_streams_seen
+            .replace(conditions.small_streams)
+            .is_some_and(|seen| seen != conditions.small_streams);
+        if has_company && round_trip < SHORT_LINK {
+            self.yields_until = Some(now + YIELD_FOR);
+        }
+        let withheld = if self.yields_until.is_some_and(|until| now < until) { self.growth() } else { 0 };
+        let due = self.owed.checked_sub(withheld).filter(|due| *due >= (self.size - withheld) / 4)?;
+        self.owed = withheld;
+        let credit = due + self.grow(due, now, round_trip, &mut conditions.growth_left);
         self.available += credit;
         Some(credit)
     }
 
     /// Doubles the window when a whole one went by in about a round trip: then the window was the limit, not the link.
-    fn grow(&mut self, consumed: usize, round_trip: Duration, growth_left: &mut usize) -> usize {
-        let now = Instant::now();
+    fn grow(&mut self, consumed: usize, now: Instant, round_trip: Duration, growth_left: &mut usize) -> usize {
         let started = *self.lap_started.get_or_insert(now);
         self.lap_bytes += consumed;
         if self.lap_bytes < self.size {
