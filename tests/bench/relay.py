@@ -1,6 +1,6 @@
 """Measures the live relay beside its peers, in interleaved rounds, with wrk calling nginx on loopback.
 
-Callers use TLS 1.3 with AES-128-GCM on every route, and may resume sessions.
+Callers use TLS 1.3 with AES-128-GCM and P-384 on every route, and may resume sessions.
   direct         the origin serves HTTPS
   postern        as shipped: HTTPS at the gateway, a TLS tunnel, a token checked on every request
   rathole        a TLS tunnel (rathole has no setting for its version or cipher); the origin serves HTTPS
@@ -52,11 +52,11 @@ class Sample:
     origin_micros: float
 
 
-def prefer_one_cipher(world):
-    """wrk has no option for this, and would ask for AES-256."""
+def give_every_route_the_same_tls(world):
+    """wrk has no option for these. The gateway chooses P-384 for a client that lacks ML-KEM."""
     config = world.folder / "openssl.cnf"
     sections = "openssl_conf = init\n[init]\nssl_conf = ssl\n[ssl]\nsystem_default = tls\n"
-    config.write_text(f"{sections}[tls]\nCiphersuites = {CIPHER}\n")
+    config.write_text(f"{sections}[tls]\nCiphersuites = {CIPHER}\nGroups = P-384\n")
     os.environ["OPENSSL_CONF"] = str(config)
 
 
@@ -123,7 +123,7 @@ def main():
     print(f"Medians of {options.rounds} rounds of {options.seconds:g} s, after a warm-up that compares every response.")
     failed = False
     with new_world() as world:
-        prefer_one_cipher(world)
+        give_every_route_the_same_tls(world)
         origin = NginxOrigin(world, options.bulk_mib * MIB)
         routes = {name: ROUTES[name](world, origin) for name in options.routes}
         ours = routes["postern"].pids if "postern" in routes else []
