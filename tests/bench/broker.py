@@ -5,14 +5,11 @@ The page cache is left warm, for restarts too.
 """
 
 import argparse
-import sys
-import time
-import traceback
 
 import broker_peers
 import broker_queues
 from broker_load import BODIES
-from measure import new_world, print_machine
+from measure import run_scenarios
 
 SCENARIOS = {
     "deep": broker_queues.deep,
@@ -73,20 +70,8 @@ def parse_arguments():
 
 
 def main():
-    options, failed = parse_arguments(), []
-    print_machine()
-    for name in options.scenarios:
-        print(f"\n{name}")
-        began = time.monotonic()
-        try:
-            with new_world() as world:
-                SCENARIOS[name](world, options)
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-        print(f"  took {time.monotonic() - began:.0f} s")
-    return f"failed: {', '.join(failed)}" if failed else 0
+    run_scenarios(SCENARIOS, parse_arguments())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -17,12 +17,11 @@ Those marked * need root, to make two network namespaces with a delay line betwe
 import argparse
 import resource
 import sys
-import traceback
 
 import backlog
 import fleet
 import transfers
-from measure import add_choice, new_world, print_machine
+from measure import add_choice, run_scenarios
 from slow_link import require_root
 
 SCENARIOS = {
@@ -63,17 +62,7 @@ def main():
     if "idle" in options.scenarios and resource.getrlimit(resource.RLIMIT_NOFILE)[0] < options.idle_agents + 200:
         sys.exit("The limit on open files is too low for so many agents: raise `ulimit -n`, or lower --idle-agents.")
 
-    print_machine()
-    failed = []
-    for name in options.scenarios:
-        try:
-            with new_world() as world:
-                SCENARIOS[name](world, options)
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-    if failed:
-        sys.exit(f"Failed: {', '.join(failed)}")
+    run_scenarios(SCENARIOS, options)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import signal
 import statistics
 import sys
 import tempfile
+import time
+import traceback
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -99,3 +101,21 @@ def print_table(title, header, rows):
     for first, *rest in lines:
         cells = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
         print(f"| {' | '.join(cells)} |")
+
+
+def run_scenarios(scenarios, options):
+    """Each runs in a world of its own. One that fails does not stop the rest, but fails the run."""
+    print_machine()
+    failed = []
+    for name in options.scenarios:
+        print(f"\n{name}")
+        began = time.monotonic()
+        try:
+            with new_world() as world:
+                scenarios[name](world, options)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        print(f"  took {time.monotonic() - began:.0f} s")
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
